@@ -1,0 +1,1 @@
+"""Native glue that Numba cannot express."""

@@ -1,0 +1,37 @@
+"""Failures that are the user's to fix. Each message is one line and names the cause."""
+
+
+class PillionError(Exception):
+    """The base of every error that is shown as a message and not as a traceback."""
+
+
+class ModelError(PillionError):
+    """The model cannot be found, read or run."""
+
+
+class SettingError(PillionError):
+    """An engine option is invalid or asks for more than the machine has."""
+
+
+class RequestError(PillionError):
+    """A request is invalid. `field` names the part at fault."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextOverflowError(RequestError):
+    """The prompt does not fit in the context."""
+
+    def __init__(self, tokens: int, context: int) -> None:
+        super().__init__(f"the prompt has {tokens} tokens, but the context holds {context}, reply included")
+        self.tokens, self.context = tokens, context
+
+
+class BusyError(PillionError):
+    """The queue is full; the same request may succeed after `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after

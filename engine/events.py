@@ -1,0 +1,68 @@
+"""What a reply tells its caller: one `Delta` per token, and an `Outcome` at the end."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["end", "stop_string", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token: int
+    piece: bytes
+    logprob: float
+    alternatives: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """Part of call number `index`. The first part has the whole name; the parts' arguments add up to a JSON object."""
+
+    index: int
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one token adds. It may be nothing: half a character, or text that could still become a stop string.
+
+    `token` is None in a last delta that only releases text held back.
+    """
+
+    token: int | None
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
+    logprob: Logprob | None = None
+
+
+@dataclass
+class Timings:
+    """Where a reply's time went, in seconds."""
+
+    queue: float = 0.0
+    tokenise: float = 0.0
+    restore: float = 0.0
+    prefill: float = 0.0
+    checkpoint: float = 0.0
+    decode: float = 0.0
+
+
+@dataclass(frozen=True)
+class CacheMiss:
+    """Where the prompt left the longest one cached, and why the tokens before that were or were not reused."""
+
+    position: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    finish_reason: FinishReason
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    timings: Timings = field(default_factory=Timings)
+    stop_string: str | None = None
+    cache_miss: CacheMiss | None = None

@@ -1,0 +1,52 @@
+"""What a graph remembers about a sequence, and how those bytes are laid out on every device and in snapshots.
+
+Layers with the same window share a pool of pages. A page holds `PAGE_TOKENS` positions of all the pool's layers:
+for each layer in graph order, for each head, its keys and then its values.
+
+- Keys are (PAGE_TOKENS / KEY_LANES, head size, KEY_LANES), so that one vector holds one dimension of many positions.
+- Values are (PAGE_TOKENS, head size).
+- An `f16` cache holds float16. A `q8_0` cache holds int8, and after the keys, as after the values, come their
+  float16 scales, one for each 32 dimensions of a position: (head size / 32, PAGE_TOKENS).
+
+A slot holds one sequence's recurrent state in float32, layer after layer in graph order: the last inputs of a
+convolution, oldest first, as (taps - 1, channels), and a delta net's matrices as (heads, key, value).
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pillion.engine.graph import Convolution, DeltaNet, Graph, KeyValues, Node
+
+PAGE_TOKENS = 64
+KEY_LANES = 16
+CacheType = Literal["f16", "q8_0"]
+
+
+@dataclass(frozen=True)
+class PagePool:
+    window: int | None
+    page_bytes: int
+
+
+class StateLayout:
+    def __init__(self, graph: Graph, cache_type: CacheType = "f16") -> None:
+        self.cache_type = cache_type
+        self.offsets: dict[Node, int] = {}  # in the node's page or slot
+        self.slot_bytes = 0
+        page_bytes: dict[int | None, int] = {}
+        for node in graph.nodes:
+            if isinstance(node, KeyValues):
+                self.offsets[node] = page_bytes.get(node.window, 0)
+                page_bytes[node.window] = self.offsets[node] + 2 * node.heads * self.plane_bytes(node)
+            elif isinstance(node, Convolution | DeltaNet):
+                self.offsets[node] = self.slot_bytes
+                self.slot_bytes += 4 * node.width * (node.head_size if isinstance(node, DeltaNet) else len(node.taps) - 1)
+        self.pools = tuple(PagePool(window, size) for window, size in page_bytes.items())
+
+    def plane_bytes(self, node: KeyValues) -> int:
+        """The size of one head's keys, or of its values, in a page."""
+        values = PAGE_TOKENS * node.head_size
+        return 2 * values if self.cache_type == "f16" else values + values // 16
+
+    def pool_of(self, node: KeyValues) -> int:
+        return [pool.window for pool in self.pools].index(node.window)

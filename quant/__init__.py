@@ -1,0 +1,1 @@
+"""Block formats, the SIMD layer and the matrix kernels."""
