@@ -41,14 +41,11 @@ class Span:
     outputs: int = 1
 
 
-class Backend(Protocol):
+class StateStore(Protocol):
     """Used from one thread at a time, except that a page or slot which no batch writes may be read from any."""
 
     @property
     def name(self) -> str: ...
-
-    def forward(self, spans: Sequence[Span]) -> Floats:
-        """The logits, one row per output in the spans' order. The caller may change them; the next call does."""
 
     def copy_page(self, pool: int, source: int, target: int) -> None: ...
 
@@ -64,3 +61,8 @@ class Backend(Protocol):
     def write_slot(self, slot: int, data: NDArray[np.uint8]) -> None: ...
 
     def close(self) -> None: ...
+
+
+class Backend(StateStore, Protocol):
+    def forward(self, spans: Sequence[Span]) -> Floats:
+        """The logits, one row per output in the spans' order. The caller may change them; the next call does."""

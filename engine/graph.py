@@ -168,11 +168,16 @@ class Attention(Node):
 class Route(Node):
     """Picks the `used` experts with the largest logits, and weights them by the softmax over those picked.
 
-    Ties go to the lower index. Only `ExpertLinear` and `Mix` read it.
+    Ties go to the lower index. Only `ExpertLinear` and `Mix` read it. Its row holds the experts' numbers as int32,
+    best first, and then their weights.
     """
 
     logits: Node
     used: int
+
+    @cached_property
+    def width(self) -> int:
+        return 2 * self.used
 
 
 @operator

@@ -40,7 +40,9 @@ class StateLayout:
                 page_bytes[node.window] = self.offsets[node] + 2 * node.heads * self.plane_bytes(node)
             elif isinstance(node, Convolution | DeltaNet):
                 self.offsets[node] = self.slot_bytes
-                self.slot_bytes += 4 * node.width * (node.head_size if isinstance(node, DeltaNet) else len(node.taps) - 1)
+                self.slot_bytes += (
+                    4 * node.width * (node.head_size if isinstance(node, DeltaNet) else len(node.taps) - 1)
+                )
         self.pools = tuple(PagePool(window, size) for window, size in page_bytes.items())
 
     def plane_bytes(self, node: KeyValues) -> int:

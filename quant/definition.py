@@ -32,7 +32,7 @@ class Block(Protocol):
     def byte(self, offset: Index) -> Word: ...
 
     def select(self, condition: Index, chosen: Word, otherwise: Word) -> Word:
-        """Chooses by a comparison of indices."""
+        """Chooses between two words, or two indices, by a comparison of indices."""
 
     def real(self, word: Word) -> Real:
         """The value of the word as a signed integer."""
@@ -46,7 +46,12 @@ class Block(Protocol):
     def translate(self, table: tuple[int, ...], word: Word) -> Word:
         """Replaces each of the word's bytes, which are below 16, by that entry of a table of bytes."""
 
-    def look_up(self, table: NDArray[np.uint32], index: Word) -> Word: ...
+    def look_up(self, table: NDArray[np.uint32], index: Word) -> Word:
+        """An entry of a table of 16-bit numbers, whose length is a power of two."""
+
+
+Codes = Callable[[Block, Index, Index], Word]
+Scale = Callable[[Block, Index], Real]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +76,9 @@ class CodedFormat(Format):
     `scale(block, run)` and `minimum(block, run)` hold for run number `run` of `run_values` (16 or 32) values.
     """
 
-    codes: Callable[[Block, Index, Index], Word]
+    codes: Codes
     largest_code: int
     zero_point: int
-    scale: Callable[[Block, Index], Real]
-    minimum: Callable[[Block, Index], Real] | None = None
+    scale: Scale
+    minimum: Scale | None = None
     run_values: int = GROUP
