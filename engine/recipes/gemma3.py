@@ -1,0 +1,45 @@
+"""Gemma 3: mostly sliding windows, and a norm on both sides of each branch."""
+
+from pillion.engine.graph import Node
+from pillion.engine.recipes.attention import read_head_size, read_heads, self_attention
+from pillion.engine.recipes.ends import capped_logits, embed
+from pillion.engine.recipes.feed_forward import dense
+from pillion.engine.recipes.keys import Keys
+from pillion.engine.recipes.rotation import read_rotation, read_window_rotation
+from pillion.engine.recipes.scope import EPSILON, Scope
+
+LAYERS_OF_27B = 62
+
+
+def gemma3(model: Scope) -> Node:
+    _complete_ollama_keys(model.keys)
+    layers = model.layers()
+    size = read_head_size(layers[0])
+    rotation, window_rotation = read_rotation(model, size), read_window_rotation(model, size)
+    embedding = embed(model)
+    x = embedding * embedding.width**0.5
+    for layer in layers:
+        window = read_window(layer)
+        heads = read_heads(layer, size, window_rotation if window else rotation)
+        scale = (x.width / heads.count if len(layers) == LAYERS_OF_27B else size) ** -0.5  # files do not store it
+        attended = self_attention(heads, layer.norm("attn_norm", x), head_norms=True, scale=scale, window=window)
+        x += layer.norm("post_attention_norm", attended)
+        x += layer.norm("post_ffw_norm", dense(layer, layer.norm("ffn_norm", x), "gelu"))
+    return capped_logits(model, x, embedding)
+
+
+def read_window(layer: Scope) -> int | None:
+    """The pattern is a flag for each layer, or the interval between the layers that see everything."""
+    keys, pattern = layer.keys, "attention.sliding_window_pattern"
+    slides = keys.flag(pattern) if keys.is_array(pattern) else (layer.index + 1) % keys.count(pattern, 6) != 0
+    window = keys.count("attention.sliding_window", 0, lowest=0)
+    return window if slides and window else None
+
+
+def _complete_ollama_keys(keys: Keys) -> None:
+    """Ollama's files leave out what its own code knew, including the stretch of the long-context models."""
+    nested_bases = any(".rope.local." in name or ".rope.global." in name for name in keys.spelled.values())
+    if EPSILON not in keys or "mm.tokens_per_image" in keys or nested_bases:
+        keys.assume({EPSILON: 1e-6, "rope.freq_base": 1e6})
+        if keys.count("context_length") >= 131_072:
+            keys.assume({"rope.scaling.factor": 8.0})
