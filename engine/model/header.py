@@ -19,6 +19,8 @@ MAX_TENSORS = 1 << 16
 MAX_STRINGS = 1 << 22
 MAX_DIMENSIONS = 4
 
+LFS_POINTER = b"version https://git-lfs"
+
 _LENGTH = struct.Struct("<Q")
 _NUMBER_CODES: dict[int, str] = {
     Kind.UINT8: "<B",
@@ -101,7 +103,7 @@ def _what_else(start: bytes) -> str:
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not start:
         return "the file is empty"
-    if text.startswith(b"version https://git-lfs"):
+    if text.startswith(LFS_POINTER):
         return "it is a Git LFS pointer, not the model; fetch the real file with `git lfs pull`"
     if text.startswith((b"<!doctype", b"<html", b"<?xml")):
         return "it is a web page, not a model; the download probably failed, or used the link to the file's page"
