@@ -1,1 +1,57 @@
-"""Loads a model and generates text."""
+"""Loads a model and generates text.
+
+The heavier names are imported on first use, so that `--help` and a user's mistake do not wait for them.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from pillion.engine.errors import (
+    BusyError,
+    ClosedError,
+    ContextOverflowError,
+    GenerationError,
+    ModelError,
+    PillionError,
+    RequestError,
+    SettingError,
+    SnapshotError,
+    SnapshotNotFoundError,
+    SnapshotSpaceError,
+)
+from pillion.engine.events import CacheMiss, Delta, FinishReason, Logprob, Outcome, Timings, ToolCallDelta
+from pillion.engine.options import Constraint, Conversation, Options
+from pillion.engine.status import MemoryUse, RequestStatus, Status, Totals
+
+if TYPE_CHECKING:
+    from pillion.engine.backend import Progress
+    from pillion.engine.engine import Engine
+    from pillion.engine.reply import Reply
+    from pillion.engine.settings import Settings, format_size, parse_size
+    from pillion.engine.snapshots.named import SnapshotInfo, Snapshots
+    from pillion.engine.summary import ModelSummary, TensorRole, inspect_model, tokenize
+
+_LAZY = {
+    "backend": ("Progress",),
+    "engine": ("Engine",),
+    "reply": ("Reply",),
+    "settings": ("Settings", "format_size", "parse_size"),
+    "snapshots.named": ("SnapshotInfo", "Snapshots"),
+    "summary": ("ModelSummary", "TensorRole", "inspect_model", "tokenize"),
+}
+
+__all__ = [
+    "BusyError", "CacheMiss", "ClosedError", "Constraint", "ContextOverflowError", "Conversation", "Delta", "Engine",
+    "FinishReason", "GenerationError", "Logprob", "MemoryUse", "ModelError", "ModelSummary", "Options", "Outcome",
+    "PillionError", "Progress", "Reply", "RequestError", "RequestStatus", "SettingError", "Settings", "SnapshotError",
+    "SnapshotInfo", "SnapshotNotFoundError", "SnapshotSpaceError", "Snapshots", "Status", "TensorRole", "Timings",
+    "ToolCallDelta", "Totals", "format_size", "inspect_model", "parse_size", "tokenize",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

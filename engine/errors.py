@@ -35,3 +35,26 @@ class BusyError(PillionError):
     def __init__(self, message: str, retry_after: int) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class ClosedError(PillionError):
+    """The engine is shutting down and takes no more requests."""
+
+
+class GenerationError(PillionError):
+    """One reply failed after it was accepted. The engine goes on serving."""
+
+
+class SnapshotError(RequestError):
+    """A snapshot has a bad name, is damaged or belongs to another model."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "snapshot")
+
+
+class SnapshotNotFoundError(SnapshotError):
+    """No snapshot of this model has that name."""
+
+
+class SnapshotSpaceError(SnapshotError):
+    """The quota or the disk is full."""

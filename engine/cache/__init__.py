@@ -1,0 +1,1 @@
+"""Who owns each page and slot, and which prompts they can resume. It works on plain integers."""

@@ -1,0 +1,65 @@
+"""Positions from which recurrent and window state can resume."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from pillion.engine.cache.tree import RECOMPUTE_WEIGHT, Block, Tokens
+from pillion.engine.state_layout import PAGE_TOKENS
+
+
+class Worth(IntEnum):
+    SPARE = 0  # of use only if the history is edited
+    NEXT_TURN = 1  # its conversation is expected to resume here
+    SHARED = 2  # other conversations are too
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """The state after the whole blocks up to `block` and then `tail`. It keeps what those blocks do not."""
+
+    block: Block
+    tail: Tokens
+    position: int
+    pages: list[dict[int, int]]  # for each pool, by index in the sequence
+    previous: Checkpoint | None
+    used: int
+    worth: Worth
+    slot: int = -1
+
+    @property
+    def is_cached(self) -> bool:
+        return self.block.checkpoints.get(self.tail) is self
+
+    @property
+    def rank(self) -> int:
+        """The lowest is evicted first. A checkpoint saves the tokens since the one before it."""
+        fallback = next(self.earlier(), None)
+        saved = self.position - (fallback.position if fallback else 0)
+        return self.used + (RECOMPUTE_WEIGHT * saved if self.worth else 0)
+
+    def earlier(self) -> Iterator[Checkpoint]:
+        while self.previous and not self.previous.is_cached:
+            self.previous = self.previous.previous
+        checkpoint = self.previous
+        while checkpoint:
+            if checkpoint.is_cached:
+                yield checkpoint
+            checkpoint = checkpoint.previous
+
+    def touch(self, now: int, worth: Worth = Worth.NEXT_TURN) -> None:
+        self.used, self.worth = now, max(self.worth, worth)
+
+
+def last_checkpoint(path: Sequence[Block], tokens: Sequence[int], limit: int) -> Checkpoint | None:
+    """The deepest checkpoint on `path` that agrees with `tokens` and lies at or before `limit`."""
+    for index in range(min(len(path) - 1, limit // PAGE_TOKENS), -1, -1):
+        if checkpoints := path[index].checkpoints:
+            start = index * PAGE_TOKENS
+            following = tuple(tokens[start : min(limit, start + PAGE_TOKENS - 1)])
+            for length in range(len(following), -1, -1):
+                if checkpoint := checkpoints.get(following[:length]):
+                    return checkpoint
+    return None

@@ -1,0 +1,94 @@
+"""A request, with what turns its logits into a reply and carries that to another thread."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from queue import SimpleQueue
+from threading import Event
+
+from pillion.engine.backend import Span
+from pillion.engine.cache.prefix_cache import Lease
+from pillion.engine.errors import PillionError
+from pillion.engine.events import Delta, FinishReason, Logprob, Outcome
+from pillion.engine.graph import Floats
+from pillion.engine.scheduling.request import Request
+from pillion.engine.status import RequestStatus
+from pillion.engine.text import Generation, Prompt
+
+WAKE_SECONDS = 0.5  # on Windows, Ctrl-C does not interrupt a wait
+_numbers = count(1)
+
+
+@dataclass(eq=False, kw_only=True)
+class Job(Request):
+    """One without a `generation` only brings the state to the end of its prompt."""
+
+    generation: Generation | None = None
+    load: Callable[[Lease], Iterator[None]] | None = None  # fills a lease up to `stored`, a slice at a time
+    names_snapshot: bool = False  # if loading fails, so does the job
+    keeps_state: bool = False  # once done, until it is cancelled
+    in_background: bool = False  # nobody asked for it: it takes no place in the queue, and computes no long prompt
+
+    number: int = field(default_factory=_numbers.__next__, init=False)
+    deltas: SimpleQueue[Delta | None] = field(default_factory=SimpleQueue, init=False)  # None comes last
+    prompt_logprobs: list[Logprob] = field(default_factory=list, init=False)
+    ended: Event = field(default_factory=Event, init=False)
+    result: Outcome | PillionError | None = field(default=None, init=False)
+
+    def note_boundaries(self, prompt: Prompt) -> None:
+        within = [boundary for boundary in prompt.boundaries if boundary.position <= self.prompt_tokens]
+        self.system_tokens = next((each.position for each in within if each.kind == "system"), 0)
+        self.boundaries = tuple(each.position for each in within if each.kind in ("question", "reply"))
+        self.turns = tuple(each.position for each in within if each.kind == "turn")
+
+    def take_logits(self, span: Span, logits: Floats) -> Delta | None:
+        """Scores the prompt if that was asked for, and samples a token if the span reached the end."""
+        assert self.generation
+        end = span.start + len(span.tokens)
+        if self.is_scoring:
+            following = self.tokens[span.start + 1 : end + 1]
+            self.prompt_logprobs += map(self.generation.score, logits, following)
+        if not end == len(self.tokens) < self.max_length:
+            return None
+        delta = self.generation.step(logits[-1])
+        assert delta.token is not None
+        self.tokens.append(delta.token)
+        if self.stopwatch.activity != "decode":
+            self.stopwatch.switch("decode")
+        return delta
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        if self.generation and self.has_started_reply:
+            return self.generation.finish_reason or ("length" if len(self.tokens) == self.max_length else None)
+        return "length" if self.computed == self.max_length else None
+
+    def conclude(self, reason: FinishReason) -> Outcome:
+        generation = self.generation
+        if generation and not generation.finish_reason:
+            held_back = generation.finish(reason)
+            if held_back.text or held_back.reasoning or held_back.tool_calls:
+                self.deltas.put(held_back)
+        stop_string = generation.stop_string if generation else None
+        completion = len(self.tokens) - self.prompt_tokens
+        timings = self.stopwatch.timings
+        return Outcome(reason, self.prompt_tokens, self.cached_tokens, completion, timings, stop_string, self.miss)
+
+    def outcome(self) -> Outcome:
+        """Waits for the end."""
+        while not self.ended.wait(WAKE_SECONDS):
+            pass
+        if isinstance(self.result, PillionError):
+            raise self.result
+        assert self.result
+        return self.result
+
+    def status(self) -> RequestStatus:
+        completion = len(self.tokens) - self.prompt_tokens
+        return RequestStatus(
+            self.number,
+            "queued" if not self.lease else "decode" if completion else "prefill",
+            self.prompt_tokens,
+            self.computed,
+            completion,
+        )

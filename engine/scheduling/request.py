@@ -1,0 +1,76 @@
+"""What the scheduler knows about a request."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Literal
+
+from pillion.engine.cache.checkpoints import Worth
+from pillion.engine.cache.prefix_cache import Lease
+from pillion.engine.events import CacheMiss, Timings
+
+Activity = Literal["queue", "tokenise", "restore", "prefill", "checkpoint", "decode"]
+
+
+class Stopwatch:
+    """Charges every moment to one activity, so that the timings add up to the whole wait."""
+
+    def __init__(self) -> None:
+        self.timings = Timings()
+        self.activity: Activity = "tokenise"
+        self._since = perf_counter()
+
+    def switch(self, activity: Activity) -> None:
+        now = perf_counter()
+        setattr(self.timings, self.activity, getattr(self.timings, self.activity) + now - self._since)
+        self.activity, self._since = activity, now
+
+
+@dataclass(eq=False, kw_only=True)
+class Request:
+    """`tokens` is the prompt, and grows by each token generated."""
+
+    tokens: list[int]
+    max_length: int  # of prompt and reply together; with no room for a reply, no logits are needed
+    priority: int = 0
+    scope: str = ""  # it shares state only with requests of the same scope
+    scores_prompt: bool = False  # it needs the logits of every prompt token
+    system_tokens: int = 0
+    boundaries: tuple[int, ...] = ()  # after the system prompt: where later prompts are likely to part from this one
+    turns: tuple[int, ...] = ()  # where an edit of the history would
+    stored: int = 0  # tokens that can be loaded from a snapshot
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+    prompt_tokens: int = field(init=False)
+    lease: Lease | None = field(default=None, init=False)
+    cached_tokens: int = field(default=0, init=False)
+    miss: CacheMiss | None = field(default=None, init=False)
+    fork: int = field(default=0, init=False)  # where it parted from another prompt
+    marks: dict[int, Worth] = field(default_factory=dict, init=False)  # checkpoints still to take
+    last_mark: int = field(default=0, init=False)
+    arrival: int = field(default=0, init=False)
+    deadline: int = field(default=0, init=False)
+    leader: Request | None = field(default=None, init=False)  # it is computing the first `shared` tokens of this one
+    shared: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = len(self.tokens)
+
+    @property
+    def computed(self) -> int:
+        lease = self.lease
+        return lease.position if lease else 0
+
+    @property
+    def has_started_reply(self) -> bool:
+        return len(self.tokens) > self.prompt_tokens
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.scores_prompt and not self.has_started_reply
+
+    @property
+    def reusable(self) -> int:
+        """The most tokens that may come from a cache. Logits are never cached."""
+        return 0 if self.is_scoring else len(self.tokens) - (self.max_length > self.prompt_tokens)

@@ -1,0 +1,258 @@
+"""The one thread that drives the scheduler and the backend. Other threads only leave it messages."""
+
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import astuple
+from functools import partial
+from operator import add
+from queue import SimpleQueue
+from threading import Condition, Thread
+from time import perf_counter
+
+from pillion.engine.backend import Backend, Span
+from pillion.engine.cache.prefix_cache import Lease
+from pillion.engine.errors import BusyError, ClosedError, GenerationError, PillionError, SnapshotError
+from pillion.engine.events import FinishReason, Outcome, Timings
+from pillion.engine.scheduling.job import Job
+from pillion.engine.scheduling.scheduler import Scheduler
+from pillion.engine.state_layout import PAGE_TOKENS
+from pillion.engine.status import Totals
+
+_LONGEST_RETRY = 60
+_log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, backend: Backend, scheduler: Scheduler[Job], queue_limit: int) -> None:
+        self.backend = backend
+        self.scheduler = scheduler
+        self.totals = Totals()
+        self.accepting = True
+        self.on_prompt_read: Callable[[Job], None] | None = None
+        self._queue_limit = queue_limit
+        self._accepted: dict[Job, None] = {}  # for callers, and not ended
+        self._lock = Condition()  # guards `_accepted`, `accepting`, `_stopped` and the totals of requests
+        self._stopped = False
+        self._loading: dict[Job, Iterator[None]] = {}
+        self._lent: set[Job] = set()
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._thread = Thread(target=self._run, name="pillion-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        with self._lock:
+            if self._stopped or not (self.accepting or job.in_background):
+                raise ClosedError("the engine is shutting down")
+            if not job.in_background:
+                if len(self._accepted) >= self.scheduler.seats + self._queue_limit:
+                    self._count("refused")
+                    message = f"the engine is busy with {len(self._accepted)} requests, and its queue is full"
+                    raise BusyError(message, self._retry_after())
+                self._accepted[job] = None
+            job.stopwatch.switch("queue")
+            self._inbox.put(partial(self.scheduler.add, job))
+
+    def cancel(self, job: Job) -> None:
+        """Takes no lock, so the garbage collector may call it."""
+        if not job.ended.is_set() or job.keeps_state:
+            self._inbox.put(partial(self._cancel, job))
+
+    @contextmanager
+    def completed(self, job: Job) -> Iterator[Lease | None]:
+        """Runs the job. If it keeps its state and was not cancelled, this thread may read that state in the block."""
+        self.submit(job)
+        try:
+            job.outcome()
+            yield job.lease
+        finally:
+            self.cancel(job)
+
+    def forget(self, tokens: list[int]) -> int:
+        forgotten: Future[int] = Future()
+        with self._lock:
+            if self._stopped:
+                return 0
+            self._inbox.put(lambda: forgotten.set_result(self.scheduler.cache.forget(tokens)))
+        return forgotten.result()
+
+    def jobs(self) -> list[Job]:
+        with self._lock:
+            return list(self._accepted)
+
+    def refuse_more(self) -> None:
+        with self._lock:
+            self.accepting = False
+
+    def wait_until_idle(self, timeout: float | None) -> bool:
+        with self._lock:
+            return self._lock.wait_for(lambda: not self._accepted, timeout)
+
+    def stop(self) -> None:
+        """Cancels what is left, and returns once no thread uses the backend."""
+        with self._lock:
+            self.accepting, self._stopped = False, True
+            self._inbox.put(self._cancel_all)
+        self._thread.join()
+
+    def _run(self) -> None:
+        scheduler, inbox = self.scheduler, self._inbox
+        while True:
+            try:
+                if not inbox.empty():
+                    inbox.get()()
+                elif scheduler.has_work:
+                    self._step()
+                elif self._lent or not self._stopped:
+                    inbox.get()()
+                elif inbox.empty():
+                    return
+            except Exception as error:
+                self._break_down(error)
+
+    def _step(self) -> None:
+        for job in self.scheduler.admit():
+            if job.stored:
+                assert job.load and job.lease
+                self.scheduler.cache.prepare(job.lease, job.stored, job.stored)
+                self._loading[job] = job.load(job.lease)
+            elif job.in_background and job.prompt_tokens - job.computed >= PAGE_TOKENS:
+                self._finish(job, "cancelled")
+            elif reason := job.finish_reason:
+                self._finish(job, reason)
+        if self._loading:
+            self._load_some(next(iter(self._loading)))
+        if batch := self.scheduler.plan():
+            self._compute(batch)
+
+    def _load_some(self, job: Job) -> None:
+        try:
+            next(self._loading[job])
+        except StopIteration:
+            del self._loading[job]
+            self.totals.snapshots_restored += 1
+            self.scheduler.commit_loaded(job)
+            job.stopwatch.switch("decode" if job.has_started_reply else "prefill")
+            if reason := job.finish_reason:
+                self._finish(job, reason)
+        except SnapshotError as error:
+            if job.names_snapshot:
+                self._fail(job, error)
+                return
+            _log.warning("%s; computing the prompt instead", error)
+            del self._loading[job]
+            job.stored = 0
+            self.scheduler.requeue(job, intact=False)
+
+    def _compute(self, batch: list[tuple[Job, Span]]) -> None:
+        spans = [span for _, span in batch]
+        started = perf_counter()
+        try:
+            logits = self.backend.forward(spans)
+        except Exception as error:
+            for job, _ in batch:
+                self._fail(job, error)
+            return
+        self.totals.steps += 1
+        if len(spans[-1].tokens) > 1:
+            prompt_tokens = sum(len(span.tokens) for span in spans if len(span.tokens) > 1)
+            self.scheduler.pacer.record(prompt_tokens, perf_counter() - started)
+
+        row, deltas = 0, []
+        for job, span in batch:
+            try:
+                if span.outputs and (delta := job.take_logits(span, logits[row : row + span.outputs])):
+                    deltas.append((job, delta))
+            except Exception as error:
+                self._fail(job, error)
+            row += span.outputs
+        # Readers wake only now: NumPy lets go of the GIL while sampling, and they would take it.
+        for job, delta in deltas:
+            job.deltas.put(delta)
+        for job, span in batch:
+            if job.lease:
+                end = span.start + len(span.tokens)
+                self.scheduler.commit(job, end)
+                if end == job.prompt_tokens and self.on_prompt_read:
+                    self.on_prompt_read(job)
+                if reason := job.finish_reason:
+                    self._finish(job, reason)
+
+    def _cancel(self, job: Job) -> None:
+        if job in self._lent:
+            self._lent.remove(job)
+            self.scheduler.remove(job)
+        elif not job.ended.is_set():
+            self._finish(job, "cancelled")
+
+    def _cancel_all(self) -> None:
+        for job in (*self.scheduler.waiting, *self.scheduler.running):
+            self._cancel(job)
+
+    def _finish(self, job: Job, reason: FinishReason) -> None:
+        try:
+            outcome = job.conclude(reason)
+        except Exception as error:
+            self._fail(job, error)
+            return
+        if job.keeps_state and reason != "cancelled":
+            self.scheduler.retire(job)
+            self._lent.add(job)
+        else:
+            self.scheduler.remove(job, intact=self._loading.pop(job, None) is None)
+        self._announce(job, outcome)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        self._loading.pop(job, None)
+        self.scheduler.remove(job, intact=False)
+        self._announce(job, _presentable(error))
+
+    def _break_down(self, error: Exception) -> None:
+        """The scheduler's books can no longer be trusted, but nobody may be left waiting."""
+        failure = _presentable(error)
+        with self._lock:
+            self.accepting, self._stopped = False, True
+        for job in {*self.jobs(), *self.scheduler.waiting, *self.scheduler.running}:
+            job.lease = None
+            self._announce(job, failure)
+        self.scheduler.waiting.clear()
+        self.scheduler.running.clear()
+        self._loading.clear()
+
+    def _announce(self, job: Job, result: Outcome | PillionError) -> None:
+        """The caller is told last, so it finds its place in the queue free and the totals up to date."""
+        job.stopwatch.switch("queue")
+        job.result = result
+        with self._lock:
+            self._accepted.pop(job, None)
+            if job.generation:
+                self._count(result.finish_reason if isinstance(result, Outcome) else "failed")
+                totals = self.totals
+                totals.prompt_tokens += job.prompt_tokens
+                totals.cached_tokens += job.cached_tokens
+                totals.completion_tokens += len(job.tokens) - job.prompt_tokens
+                totals.seconds = Timings(*map(add, astuple(totals.seconds), astuple(job.stopwatch.timings)))
+            job.ended.set()
+            job.deltas.put(None)
+            self._lock.notify_all()
+
+    def _count(self, ending: str) -> None:
+        # A new dictionary, so that a status being copied never sees one change.
+        self.totals.requests = self.totals.requests | {ending: self.totals.requests.get(ending, 0) + 1}
+
+    def _retry_after(self) -> int:
+        """About how long it takes for one of the running requests to end."""
+        served = sum(count for ending, count in self.totals.requests.items() if ending != "refused")
+        seconds = (self.totals.seconds.prefill + self.totals.seconds.decode) / max(served * self.scheduler.seats, 1)
+        return min(max(round(seconds), 1), _LONGEST_RETRY)
+
+
+def _presentable(error: Exception) -> PillionError:
+    if isinstance(error, SnapshotError):
+        return error
+    if not isinstance(error, PillionError):
+        _log.error("a request failed", exc_info=error)
+    failure = GenerationError(str(error) if isinstance(error, PillionError) else f"the reply failed: {error!r}")
+    failure.__cause__ = error
+    return failure

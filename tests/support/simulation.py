@@ -1,0 +1,161 @@
+"""The scheduler and the cache, driven step by step over a model of plain integers.
+
+A position's state is a hash of every token up to it, so reading anybody else's state is noticed at once.
+"""
+
+from collections import Counter
+from itertools import accumulate
+
+from pillion.engine.backend import Capacity
+from pillion.engine.cache.pool import PoolSize, pages_for, pages_held
+from pillion.engine.cache.prefix_cache import PrefixCache
+from pillion.engine.scheduling.pacing import Pacer
+from pillion.engine.scheduling.request import Request
+from pillion.engine.scheduling.scheduler import Scheduler
+from pillion.engine.state_layout import PAGE_TOKENS
+
+KINDS = {
+    "dense": ((None,), False),
+    "hybrid": ((None,), True),
+    "windowed": ((100, None), False),
+    "everything": ((None, 30, 200), True),
+}
+DIGITS = range(10)
+
+
+def states(tokens):
+    return list(accumulate(tokens, lambda state, token: hash((state, token)), initial=0))[1:]
+
+
+def continuation(prompt, count):
+    """What the model generates after the prompt, worked out with no cache at all."""
+    tokens = list(prompt)
+    state = states(tokens)[-1]
+    for _ in range(count):
+        tokens.append(token_from(state))
+        state = hash((state, tokens[-1]))
+    return tokens[len(prompt) :]
+
+
+def token_from(state):
+    return 10 + state % 990
+
+
+def text(seed, length):
+    """Tokens that share no prefix with those of another seed."""
+    return [1000 + seed, *continuation([seed], length - 1)]
+
+
+class IntegerModel:
+    def __init__(self, windows, recurrent):
+        self.windows, self.recurrent = windows, recurrent
+        self.pages = [{} for _ in windows]
+        self.slots = {}
+
+    def copy_page(self, pool, source, target):
+        self.pages[pool][target] = list(self.pages[pool][source])
+
+    def copy_slot(self, source, target):
+        self.slots[target] = self.slots[source]
+
+    def run(self, span, tokens):
+        """Checks all that the span would read, writes its state, and returns the next token."""
+        end = span.start + len(span.tokens)
+        assert list(span.tokens) == tokens[span.start : end]
+        expected = states(tokens[:end])
+        for pages, table, window in zip(self.pages, span.pages, self.windows, strict=True):
+            for position in range(max(0, span.start - window + 1) if window else 0, end):
+                number, offset = table[position // PAGE_TOKENS], position % PAGE_TOKENS
+                assert number >= 0
+                if position < span.start:
+                    assert pages[number][offset] == expected[position]
+                else:
+                    pages.setdefault(number, [None] * PAGE_TOKENS)[offset] = expected[position]
+        if self.recurrent:
+            assert not span.start or self.slots[span.slot] == expected[span.start - 1]
+            self.slots[span.slot] = expected[-1]
+        return token_from(expected[-1])
+
+
+class Simulation:
+    def __init__(
+        self, kind="dense", *, context=4096, tokens=65_536, seats=32, parallel=4, batch=256, cache_tokens=None
+    ):
+        """There are pages for `tokens` of full attention, and other state for `seats` sequences or checkpoints."""
+        windows, recurrent = KINDS[kind]
+        pools = []
+        for window in windows:
+            count = seats * pages_held(window, context, batch) if window else pages_for(tokens)
+            limit = pages_for(cache_tokens) if cache_tokens and not window else count
+            pools.append(PoolSize(count, 1, limit, window))
+        self.model = IntegerModel(windows, recurrent)
+        self.cache = PrefixCache(pools, PoolSize(seats, int(recurrent), seats), batch, self.model)
+        self.capacity = Capacity(batch, max(parallel, 8), context, tuple(pool.count for pool in pools), seats)
+        pacer = Pacer(most=batch, efficient=64, alone_seconds=1.0, seconds_per_token=1 / 512)
+        self.scheduler = Scheduler(self.cache, self.capacity, parallel, pacer, DIGITS.__contains__)
+        self.computed = Counter()
+        self.finished = []
+
+    def submit(self, prompt, reply=1, **fields):
+        request = Request(tokens=list(prompt), max_length=len(prompt) + reply, **fields)
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        """Returns how many tokens of each request the step took."""
+        for request in self.scheduler.admit():
+            self._finish_if_done(request)
+        batch = self.scheduler.plan()
+        assert sum(len(span.tokens) for _, span in batch) <= self.capacity.batch_tokens
+        assert max(len(batch), sum(span.outputs for _, span in batch)) <= self.capacity.batch_outputs
+        for request, span in batch:
+            token, end = self.model.run(span, request.tokens), span.start + len(span.tokens)
+            if span.outputs and end == len(request.tokens) < request.max_length:
+                request.tokens.append(token)
+            self.computed[request] += len(span.tokens)
+        for request, span in batch:
+            self.scheduler.commit(request, span.start + len(span.tokens))
+            self._finish_if_done(request)
+        return {request: len(span.tokens) for request, span in batch}
+
+    def settle(self):
+        for _ in range(100_000):
+            if not self.scheduler.has_work:
+                assert not self.scheduler.waiting
+                return
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+    def serve(self, prompt, reply=1, **fields):
+        request = self.submit(prompt, reply, **fields)
+        self.settle()
+        assert request.tokens[len(prompt) :] == continuation(prompt, reply)
+        return request
+
+    def _finish_if_done(self, request):
+        length = len(request.tokens) if request.has_started_reply else request.computed
+        if length == request.max_length:
+            self.scheduler.remove(request)
+            self.finished.append(request)
+
+    def check_books(self):
+        """Counts every holder of every page and slot afresh, and compares that with the pools' own counts."""
+        cache, leases = self.cache, [request.lease for request in self.scheduler.running]
+        blocks = [child for root in cache.tree.roots.values() for child in root.children.values()]
+        for block in blocks:
+            blocks += block.children.values()
+        checkpoints = [each for block in (*cache.tree.roots.values(), *blocks) for each in block.checkpoints.values()]
+        assert set(checkpoints) == set(cache.checkpoints)
+        assert cache.tree.tokens == sum(len(block.tokens) for block in blocks)
+        assert cache.slots.pins == Counter(lease.slot for lease in leases)
+        assert cache.slots.keeps == Counter(each.slot for each in checkpoints)
+        for index, pool in enumerate(cache.pools):
+            kept = Counter(page for each in checkpoints for page in each.pages[index].values())
+            if pool.size.window is None:
+                kept.update(block.page for block in blocks)
+            assert pool.keeps == kept
+            assert pool.pins == Counter(page for lease in leases for page in lease.pages[index] if page >= 0)
+            assert pool.promised == sum(lease.promised[index] for lease in leases)
+            assert pool.unpromised >= 0
+        for pool in (*cache.pools, cache.slots):
+            assert pool.cached == len(pool.keeps.keys() - pool.pins.keys())
