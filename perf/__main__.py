@@ -1,0 +1,29 @@
+"""Pillion's benchmarks. docs/benchmarks.md explains the method."""
+
+import signal
+import sys
+
+import typer
+
+from perf.serving import commands as serving
+from pillion.engine.errors import PillionError
+
+app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)
+app.command("serving")(serving.serving)
+app.command("summary")(serving.summary)
+app.command("report")(serving.markdown)
+
+
+def main() -> None:
+    # Ending as an exception does lets a run stop the server that it started.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        sys.exit(app(prog_name="python -m perf", standalone_mode=False))
+    except typer.TyperException as error:
+        sys.exit(f"perf: {error.format_message()}")
+    except (PillionError, OSError) as error:
+        sys.exit(f"perf: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Describes the machine that a figure was taken on."""
+
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from perf.tables import number
+from pillion.engine.portable import default_threads
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """What the threads of a run can do at most, per second."""
+
+    read_bytes: float
+    integer_products: float
+    float_products: float
+
+    def __str__(self) -> str:
+        return (
+            f"reads {number(self.read_bytes / 1e9)} GB/s, multiplies {number(self.integer_products / 1e9)} GMAC/s "
+            f"in 8-bit integers and {number(self.float_products / 1e9)} in float32"
+        )
+
+
+@dataclass(frozen=True)
+class Machine:
+    processor: str
+    cores: int | None
+    memory_bytes: int
+    system: str
+    power_source: str | None
+    governor: str | None
+    threads: int
+    ceilings: Ceilings
+
+    def __str__(self) -> str:
+        return (
+            f"{self.processor}, {self.cores} cores, {self.memory_bytes / 2**30:.0f} GiB, {self.system}; "
+            f"power source {self.power_source or 'not shown'}, governor {self.governor or 'not shown'}. "
+            f"With threads = {self.threads} it {self.ceilings}."
+        )
+
+
+def measure_machine(threads: int | None) -> Machine:
+    """Also warms the clocks, since measuring the ceilings keeps the threads busy."""
+    from perf.ceilings import measure_ceilings
+
+    threads = threads or default_threads()
+    battery = psutil.sensors_battery()
+    governors = Path("/sys/devices/system/cpu/cpufreq").glob("policy*/scaling_governor")
+    return Machine(
+        processor=_processor(),
+        cores=psutil.cpu_count(logical=False),
+        memory_bytes=psutil.virtual_memory().total,
+        system=f"{platform.system()} {platform.machine()}",
+        power_source=battery and ("mains" if battery.power_plugged else "battery"),
+        governor=", ".join(sorted({path.read_text(encoding="utf-8").strip() for path in governors})) or None,
+        threads=threads,
+        ceilings=measure_ceilings(threads),
+    )
+
+
+def _processor() -> str:
+    from llvmlite.binding import get_host_cpu_name
+
+    listing = Path("/proc/cpuinfo")
+    named = listing.exists() and re.search(r"model name\s*: (.+)", listing.read_text(encoding="utf-8"))
+    return f"{named[1] if named else platform.processor()} ({get_host_cpu_name()})"

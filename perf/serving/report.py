@@ -1,0 +1,119 @@
+"""A run's summary as tables."""
+
+import statistics
+from collections.abc import Sequence
+
+from perf.serving.metrics import DECODE
+from perf.serving.summary import Figure, Summary, Turn, advantage
+from perf.tables import MISSING, Table, number, percent
+
+FAILED = "failed"
+
+
+def tables(summary: Summary) -> list[Table]:
+    details = [_bandwidth(summary), _orders(summary), _turns(summary), _footprints(summary)]
+    return [comparison(summary), *(table for table in details if table.rows), setup([summary])]
+
+
+def model_names(summary: Summary) -> str:
+    return " and ".join(dict.fromkeys(str(engine.model) for engine in summary.run.engines))
+
+
+def comparison(summary: Summary) -> Table:
+    """The headline: every figure of every engine, and how many times as fast the first engine is."""
+    first, *others = names = [engine.name for engine in summary.run.engines]
+    rows = []
+    for (case, metric), figures in summary.comparisons().items():
+        ratios = [
+            advantage(figures[first], figures[name]) if {first, name} <= set(figures) else None for name in others
+        ]
+        rows.append([
+            f"{case}: {metric.name} ({metric.unit})",
+            *(_with_spread(figures[name]) if name in figures else FAILED for name in names),
+            *(f"{ratio:.2f}x" if ratio else MISSING for ratio in ratios),
+        ])  # fmt: skip
+    run = summary.run
+    method = f"Median (lowest to highest) of {run.rounds} rounds." if run.rounds > 1 else "One round, in one order."
+    if others:
+        method += f" Above 1x, {first} is faster."
+    if len({engine.model.traffic for engine in run.engines}) > 1:
+        sizes = [number(engine.model.traffic.weight_bytes / 1e6) for engine in run.engines]
+        rows.append(["weights read per token (MB)", *sizes, *(MISSING for _ in others)])
+    return Table(
+        model_names(summary),
+        ["", *names, *(f"against {name}" for name in others)],
+        rows,
+        [method, *summary.notes, *(f"No figure for {failure}" for failure in summary.failures)],
+    )
+
+
+def _with_spread(figure: Figure) -> str:
+    values = figure.by_round.values()
+    spread = f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
+    return number(figure.median) + spread
+
+
+def _bandwidth(summary: Summary) -> Table:
+    models = {engine.name: engine.model for engine in summary.run.engines}
+    rows = []
+    for figure in summary.figures:
+        if figure.metric == DECODE:
+            traffic = models[figure.engine].traffic
+            read = traffic.bytes_at(figure.case.prompt_tokens + figure.case.reply_tokens / 2)
+            rate = read * figure.median
+            sizes = [traffic.weight_bytes / 1e6, (read - traffic.weight_bytes) / 1e6]
+            share = percent(rate / summary.run.machine.ceilings.read_bytes)
+            rows.append([str(figure.case), figure.engine, *map(number, [figure.median, *sizes, rate / 1e9]), share])
+    header = ["After a", "Engine", "Tokens/s", "Weights per token (MB)", "State (MB)", "GB/s", "Of the CPU's ceiling"]
+    return Table("Bytes read while decoding", header, rows)
+
+
+def _orders(summary: Summary) -> Table:
+    names = [engine.name for engine in summary.run.engines]
+    rows = [
+        [f"{case}: {metric.name} ({metric.unit})", name, number(figure.in_order(True)), number(figure.in_order(False))]
+        for (case, metric), figures in summary.comparisons().items()
+        for name, figure in figures.items()
+        if summary.run.rounds > 1 and len(names) > 1
+    ]
+    return Table("Both orders", ["", "Engine", f"{names[0]} first", f"{names[0]} last"], rows)
+
+
+def _turns(summary: Summary) -> Table:
+    header = ["Conversation", "Engine", "Turn", "First token (s)", "Prompt tokens", "Recomputed", "Equals a cold run"]
+    return Table("Conversations", header, [_turn_row(turn) for turn in summary.turns])
+
+
+def _turn_row(turn: Turn) -> list[str]:
+    def count(tokens: Sequence[int]) -> str:
+        return f"{statistics.median(tokens):,.0f}" if tokens else MISSING
+
+    return [
+        str(turn.case),
+        turn.engine,
+        str(turn.number),
+        number(statistics.median(turn.first_token_seconds)),
+        count(turn.prompt_tokens),
+        count(turn.recomputed_tokens),
+        {True: "yes", False: "no", None: MISSING}[turn.matches_cold],
+    ]
+
+
+def _footprints(summary: Summary) -> Table:
+    rows = []
+    for each in summary.footprints:
+        sizes = [size and size / 1e6 for size in (each.private_bytes, each.shared_bytes, each.resident_bytes)]
+        rows.append([str(each.case), each.engine, number(each.startup_seconds), *map(number, sizes)])
+    header = ["", "Engine", "Start-up (s)", "Private (MB)", "Shared (MB)", "Resident (MB)"]
+    return Table("Start-up and peak memory", header, rows)
+
+
+def setup(summaries: Sequence[Summary]) -> Table:
+    runs = [summary.run for summary in summaries]
+    rows = dict.fromkeys(
+        (engine.name, engine.version, str(engine.model), next(iter(engine.model.sha256.values()))[:12])
+        for run in runs
+        for engine in run.engines
+    )
+    machines = {(run.machine.processor, run.machine.threads): f"{run.started[:10]}, {run.machine}" for run in runs}
+    return Table("Set-up", ["Engine", "Version", "Model", "SHA-256"], list(rows), list(machines.values()))

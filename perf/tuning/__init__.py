@@ -1,0 +1,1 @@
+"""Times the CPU backend's parts against the machine's limits."""
