@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,13 @@ from numpy.typing import NDArray
 from pillion.engine.tensor import Tensor
 
 Floats = NDArray[np.float32]
-operator = dataclass(frozen=True, eq=False, repr=False)
+Kind = TypeVar("Kind")
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def operator(kind: type[Kind]) -> type[Kind]:
+    """Nodes are equal only to themselves, and printing one must not print the whole graph."""
+    return dataclass(frozen=True, eq=False, repr=False)(kind)
 
 
 class Node:

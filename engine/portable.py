@@ -5,6 +5,7 @@ The template subprocess imports this module, so NumPy is imported only where it 
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import math
 import mmap
@@ -39,6 +40,15 @@ def default_threads() -> int:
         cores = min(cores, len(psutil.Process().cpu_affinity()))
     # Threads beyond the quota are throttled in the middle of an operator, and the whole team waits for them.
     return max(1, math.floor(min([cores, *_cpu_quotas()])))
+
+
+def yield_function() -> int:
+    """The address of the system's function, of no arguments, with which a spinning thread offers its core to others."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def total_memory() -> int:
@@ -147,7 +157,6 @@ def limit_own_memory(nbytes: int) -> None:
 
 
 if sys.platform == "win32":
-    import ctypes
     from ctypes import wintypes
 
     class _JobLimits(ctypes.Structure):

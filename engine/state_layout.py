@@ -15,11 +15,18 @@ convolution, oldest first, as (taps - 1, channels), and a delta net's matrices a
 from dataclasses import dataclass
 from typing import Literal
 
+from pillion.engine.errors import SettingError
 from pillion.engine.graph import Convolution, DeltaNet, Graph, KeyValues, Node
 
 PAGE_TOKENS = 64
 KEY_LANES = 16
 CacheType = Literal["f16", "q8_0"]
+
+
+def plane_bytes(head_size: int, cache_type: CacheType) -> int:
+    """The size of one head's keys, or of its values, in a page."""
+    values = PAGE_TOKENS * head_size
+    return 2 * values if cache_type == "f16" else values + values // 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class StateLayout:
         page_bytes: dict[int | None, int] = {}
         for node in graph.nodes:
             if isinstance(node, KeyValues):
+                if cache_type == "q8_0" and node.head_size % 32:
+                    raise SettingError(f"a q8_0 cache needs heads in multiples of 32, but these are {node.head_size}")
                 self.offsets[node] = page_bytes.get(node.window, 0)
                 page_bytes[node.window] = self.offsets[node] + 2 * node.heads * self.plane_bytes(node)
             elif isinstance(node, Convolution | DeltaNet):
@@ -46,9 +55,7 @@ class StateLayout:
         self.pools = tuple(PagePool(window, size) for window, size in page_bytes.items())
 
     def plane_bytes(self, node: KeyValues) -> int:
-        """The size of one head's keys, or of its values, in a page."""
-        values = PAGE_TOKENS * node.head_size
-        return 2 * values if self.cache_type == "f16" else values + values // 16
+        return plane_bytes(node.head_size, self.cache_type)
 
     def pool_of(self, node: KeyValues) -> int:
         return [pool.window for pool in self.pools].index(node.window)

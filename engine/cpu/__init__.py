@@ -1,0 +1,27 @@
+"""The CPU backend."""
+
+from pillion.engine.backend import Capacity, Progress
+from pillion.engine.batch import Batch
+from pillion.engine.cpu.device import CpuDevice
+from pillion.engine.cpu.kernel_cache import chosen_isa
+from pillion.engine.cpu.lowering import Lowering
+from pillion.engine.cpu.state import HostState
+from pillion.engine.graph import Constant, Graph
+from pillion.engine.runner import Runner
+from pillion.engine.state_layout import StateLayout
+
+
+def open_cpu(
+    graph: Graph, layout: StateLayout, capacity: Capacity, threads: int, progress: Progress | None = None
+) -> Runner:
+    device = CpuDevice(graph, layout, capacity, threads, progress)
+    return Runner(graph, layout, capacity, lambda node: device)
+
+
+def workspace_bytes(graph: Graph, capacity: Capacity, threads: int) -> int:
+    """What `open_cpu` allocates besides pages and slots, the logits included."""
+    layout = StateLayout(graph)
+    stateless = Capacity(capacity.batch_tokens, capacity.batch_outputs, capacity.context, (0,) * len(layout.pools), 0)
+    batch = Batch(stateless, layout, graph.vocabulary_size)
+    lowering = Lowering(graph, HostState(layout, stateless), stateless, batch, threads, chosen_isa())
+    return lowering.lower([[node for node in graph.nodes if not isinstance(node, Constant)]], {}).workspace_bytes

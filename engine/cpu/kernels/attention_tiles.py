@@ -1,0 +1,173 @@
+"""The vector code of attention, for a tile of a few queries against one block of positions.
+
+Scores have positions in the lanes and sum over dimensions in order; results have dimensions in the lanes and sum
+over positions in order. A hidden position has a weight of exactly zero. So the queries that share a tile do not
+affect one another's bits.
+
+A query's running result is its weighted values, then its largest score and the sum of its weights.
+"""
+
+from collections.abc import Callable, Sequence
+
+from pillion.engine.cpu.kernels.attention_plan import BLOCK_TOKENS
+from pillion.engine.cpu.kernels.pages import Plane
+from pillion.quant.simd.functions import across, exp2, fma, zeros
+from pillion.quant.simd.isa import TARGET
+from pillion.quant.simd.values import (
+    F32,
+    I32,
+    LANES,
+    VECTOR_BYTES,
+    Cell,
+    Integer,
+    Value,
+    cases,
+    constant,
+    load,
+    load_one,
+    loop,
+    maximum,
+    minimum,
+    prefetch,
+    select,
+    store,
+)
+
+TILE_QUERIES = 6
+SCORE_BYTES = 4 * BLOCK_TOKENS
+_NO_SCORE = -1e30
+_LEAST_WEIGHT = -60.0  # as a power of two; products of smaller ones can be subnormal, which is slow
+
+
+def result_bytes(head_size: int) -> int:
+    return 4 * head_size + VECTOR_BYTES
+
+
+def _tile_vectors(queries: int) -> int:
+    """As many as leave a quarter of the registers for operands."""
+    isa = TARGET.get()
+    room = isa.registers * 3 // 4 * isa.lanes // LANES // queries
+    return 4 if room >= 4 else 2 if room >= 2 else 1
+
+
+def _sweep(
+    totals: Sequence[Sequence[Cell]],
+    scalars: Sequence[Value],
+    vectors: Callable[[Value], list[Value]],
+    bounds: tuple[Integer, Integer],
+    cursor: Cell,
+    advance: Value,
+) -> None:
+    """totals[query] += scalars[query][i] * vectors(i), while fetching the next plane from memory."""
+    width = len(totals[0])
+    for i in loop(*bounds):
+        for line in range(-(-width // 2)):
+            prefetch(cursor.value + 64 * line, 2)
+        cursor.value += advance * width
+        loaded = vectors(i)
+        for address, cells in zip(scalars, totals, strict=True):
+            scalar = load_one(address + 4 * i)
+            for vector, total in zip(loaded, cells, strict=True):
+                total.value = fma(vector, scalar, total.value)
+
+
+class AttentionTiles:
+    def __init__(self, plane: Plane) -> None:
+        self._plane, self._size = plane, plane.head_size
+        self._result_bytes = result_bytes(plane.head_size)
+
+    def score(
+        self, scores: Value, queries: Value, count: Value, keys: Value, stop: Value, upcoming: Value, advance: Value
+    ) -> None:
+        """Scores against a page's positions before `stop`. Later scores of the page are left meaningless."""
+        cursor, last = Cell(upcoming), (stop - 1) // LANES * LANES
+        for tile in cases(count, TILE_QUERIES):
+            width = _tile_vectors(tile)
+            for first in loop(0, stop, width * LANES):
+                positions = [minimum(first + LANES * vector, last) for vector in range(width)]
+                totals = [[Cell(zeros()) for _ in positions] for _ in range(tile)]
+                rows = [queries + 4 * self._size * query for query in range(tile)]
+
+                def vectors(dimension: Value, positions: list[Value] = positions) -> list[Value]:
+                    return [self._plane.keys(keys, position, dimension) for position in positions]
+
+                _sweep(totals, rows, vectors, (0, self._size), cursor, advance)
+                for query, cells in enumerate(totals):
+                    for vector, total in enumerate(cells):
+                        store(scores + 4 * first + (query * SCORE_BYTES + vector * VECTOR_BYTES), total.value)
+
+    def weigh(
+        self, scores: Value, result: Value, start: Value, stop: Value, first_seen: Value, last_seen: Value
+    ) -> None:
+        """Turns one query's scores from `start` to `stop` into weights, and begins its result for the block."""
+        largest, total = Cell(constant(_NO_SCORE, F32, LANES)), Cell(zeros())
+        for first in loop(start // LANES * LANES, stop, LANES):
+            positions = constant(list(range(LANES)), I32) + first.to(I32)
+            seen = (positions >= first_seen.to(I32)) & (positions <= last_seen.to(I32))
+            visible = select(seen, load(scores + 4 * first), 2 * _NO_SCORE)
+            store(scores + 4 * first, visible)
+            largest.value = maximum(visible, largest.value)
+        peak = across(largest.value, maximum)
+        for first in loop(start // LANES * LANES, stop, LANES):
+            weights = exp2(load(scores + 4 * first) - peak, _LEAST_WEIGHT)
+            store(scores + 4 * first, weights)
+            total.value += weights
+        self.clear(result)
+        store(result + 4 * self._size, peak)
+        store(result + 4 * self._size + 4, across(total.value))
+
+    def gather(
+        self,
+        results: Value,
+        weights: Value,
+        count: Value,
+        values: Value,
+        bounds: tuple[Value, Value],
+        upcoming: Value,
+        advance: Value,
+    ) -> None:
+        """Adds a page's weighted values, for the positions within `bounds`."""
+        cursor = Cell(upcoming)
+
+        def strip(tile: int, first: Integer, width: int) -> None:
+            dimensions = [first + LANES * vector for vector in range(width)]
+            places = [[results + query * self._result_bytes + 4 * each for each in dimensions] for query in range(tile)]
+            totals = [[Cell(load(at)) for at in row] for row in places]
+            rows = [weights + query * SCORE_BYTES for query in range(tile)]
+            _sweep(
+                totals, rows, lambda i: [self._plane.values(values, i, d) for d in dimensions], bounds, cursor, advance
+            )
+            for row, cells in zip(places, totals, strict=True):
+                for at, total in zip(row, cells, strict=True):
+                    store(at, total.value)
+
+        for tile in cases(count, TILE_QUERIES):
+            width = _tile_vectors(tile)
+            left_over = self._size // LANES % width
+            for first in loop(0, self._size - left_over * LANES, width * LANES):
+                strip(tile, first, width)
+            if left_over:
+                strip(tile, self._size - left_over * LANES, left_over)
+
+    def clear(self, result: Value) -> None:
+        for offset in range(0, 4 * self._size, VECTOR_BYTES):
+            store(result + offset, zeros())
+        store(result + 4 * self._size, constant([_NO_SCORE, 0.0], F32))
+
+    def merge(self, result: Value, block: Value) -> None:
+        """Takes the next block's result into a running one."""
+        peaks = [load_one(each + 4 * self._size).spread() for each in (result, block)]
+        peak = maximum(*peaks)
+        kept, added = (exp2(each - peak, _LEAST_WEIGHT) for each in peaks)
+        for offset in range(0, 4 * self._size, VECTOR_BYTES):
+            store(result + offset, fma(load(result + offset), kept, load(block + offset) * added))
+        sums = [load_one(each + 4 * self._size + 4) for each in (result, block)]
+        store(result + 4 * self._size, peak[0])
+        store(result + 4 * self._size + 4, fma(kept, sums[0], added * sums[1])[0])
+
+    def scale(self, target: Value, source: Value, factor: Value) -> None:
+        for offset in range(0, 4 * self._size, VECTOR_BYTES):
+            store(target + offset, load(source + offset) * factor)
+
+    def finish(self, target: Value, result: Value) -> None:
+        self.scale(target, result, 1.0 / load_one(result + 4 * self._size + 4))

@@ -1,0 +1,89 @@
+"""Evaluates a format's definition on the CPU, with one matrix row in each vector lane."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pillion.quant.simd.isa import TARGET
+from pillion.quant.simd.values import F32, I16, I32, Value, join, load
+
+
+class LaneBlock:
+    """The blocks at the same place in consecutive rows.
+
+    Asking for a word loads a window of 16 or 32 bytes from every row and transposes it. Later words come from
+    the windows already open, and LLVM drops the shuffles of words that nobody asks for.
+    """
+
+    def __init__(self, address: Value, row_bytes: Value | int, block_bytes: int) -> None:
+        self._isa = TARGET.get()
+        self._rows = [address + row_bytes * row for row in range(self._isa.lanes)]
+        self._block_bytes = block_bytes
+        self._words: dict[int, Value] = {}
+
+    def word(self, offset: int) -> Value:
+        if offset not in self._words:
+            size = 32 if self._isa.lanes == 16 and offset + 32 <= self._block_bytes else 16
+            overhang = max(0, offset + size - self._block_bytes)
+            self._open(offset - -(-overhang // 4) * 4, size)
+        return self._words[offset]
+
+    def short(self, offset: int) -> Value:
+        return self._field(offset, 2)
+
+    def byte(self, offset: int) -> Value:
+        return self._field(offset, 1)
+
+    def select(self, condition: bool, chosen: Any, otherwise: Any) -> Any:
+        return chosen if condition else otherwise
+
+    def real(self, word: Value) -> Value:
+        return word.to(F32)
+
+    def from_half(self, word: Value) -> Value:
+        return self._isa.from_half(word.to(I16))
+
+    def from_bits(self, word: Value) -> Value:
+        return word.view(F32)
+
+    def translate(self, table: tuple[int, ...], word: Value) -> Value:
+        return self._isa.translate(table, word)
+
+    def look_up(self, table: NDArray[np.uint32], index: Value) -> Value:
+        return self._isa.look_up(table, index)
+
+    def _field(self, offset: int, size: int) -> Value:
+        starts = range(offset + size - 4, offset + 1)
+        if not any(start in self._words for start in starts):
+            self._open(min(offset, self._block_bytes - 16), 16)
+        start = next(start for start in starts if start in self._words)
+        return (self._words[start] >> 8 * (offset - start)) & ((1 << 8 * size) - 1)
+
+    def _open(self, offset: int, size: int) -> None:
+        count = size // 4
+        pieces = [load(row + offset, I32, count) for row in self._rows]
+        joined = [join(pieces[first::count]) for first in range(count)]
+        words = _transpose_quads(joined[:4])
+        if count == 8:
+            pairs = list(zip(words, _transpose_quads(joined[4:]), strict=True))
+            words = [
+                low.pick([4 * quad + lane for quad in quads for lane in range(4)], high)
+                for quads in ((0, 4, 2, 6), (1, 5, 3, 7))
+                for low, high in pairs
+            ]
+        for number, word in enumerate(words):
+            self._words.setdefault(offset + 4 * number, word)
+
+
+def _transpose_quads(vectors: Sequence[Value]) -> list[Value]:
+    """Transposes four vectors within each 128 bits, where shuffles are cheapest."""
+    lanes = vectors[0].lanes or 4
+
+    def mix(first: Value, second: Value, pattern: tuple[int, ...]) -> Value:
+        return first.pick([quad + at % 4 + at // 4 * lanes for quad in range(0, lanes, 4) for at in pattern], second)
+
+    a, b, c, d = vectors
+    halves = [(mix(a, b, pattern), mix(c, d, pattern)) for pattern in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [mix(first, second, pattern) for first, second in halves for pattern in ((0, 1, 4, 5), (2, 3, 6, 7))]

@@ -1,0 +1,241 @@
+"""The instruction sets: their register files, and the few operations that plain LLVM vectors do not reach."""
+
+from contextvars import ContextVar
+from functools import cache
+
+import numpy as np
+from llvmlite import binding, ir
+from numpy.typing import NDArray
+
+from pillion.quant.simd.values import (
+    BUILDER,
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Value,
+    call,
+    constant,
+    join,
+    load_one,
+    minimum,
+    overloaded,
+    select,
+)
+
+
+class DotProduct:
+    """In each lane, the exact sum of products of four codes and four signed bytes, over successive calls of `add`."""
+
+    def __init__(self, start: Value, largest_code: int) -> None:
+        self._sum, self._largest_code = start, largest_code
+
+    def add(self, codes: Value, inputs: Value) -> None:
+        # A product fits in 16 bits, so the even and the odd bytes each take one narrow multiplication.
+        codes, inputs = codes.view(I16), inputs.view(I16)
+        lanes = 2 * (self._sum.lanes or 1)
+        for code, byte in ((codes & 255, inputs), (codes >> 8, inputs >> 8)):
+            products = (code * byte.to(I8).to(I16)).to(I32)
+            self._sum += products.pick(range(0, lanes, 2)) + products.pick(range(1, lanes, 2))
+
+    def total(self) -> Value:
+        return self._sum
+
+
+class _PairwiseDotProduct(DotProduct):
+    """Sums in 16 bits for as long as the codes' range allows."""
+
+    def __init__(self, start: Value, largest_code: int) -> None:
+        super().__init__(start, largest_code)
+        self._pairs: list[Value] = []
+
+    def add(self, codes: Value, inputs: Value) -> None:
+        codes, inputs = codes.view(I8), inputs.view(I8)
+        if self._largest_code > 127:  # signed codes: the instruction takes their size, and the inputs their sign
+            inputs = call("llvm.x86.avx2.psign.b", inputs.llvm.type, inputs, codes)
+            codes = select(codes < 0, 0 - codes, codes)
+        pairs = call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), codes, inputs)
+        self._pairs.append(_opaque(self._pairs[-1] + pairs) if self._pairs else pairs)
+        if (len(self._pairs) + 1) * 2 * self._largest_code * 127 > 32767:
+            self.total()
+
+    def total(self) -> Value:
+        if self._pairs:
+            widened = call("llvm.x86.avx2.pmadd.wd", self._sum.llvm.type, self._pairs[-1], constant(1, I16, 16))
+            self._sum, self._pairs = _opaque(self._sum + widened), []
+        return self._sum
+
+
+class _VnniDotProduct(DotProduct):
+    def add(self, codes: Value, inputs: Value) -> None:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * (codes.lanes or 1)}"
+        self._sum = call(name, codes.llvm.type, self._sum, codes, inputs)
+
+
+class _NeonDotProduct(DotProduct):
+    def add(self, codes: Value, inputs: Value) -> None:
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        self._sum = call(name, codes.llvm.type, self._sum, codes.view(I8), inputs.view(I8))
+
+
+def _opaque(value: Value) -> Value:
+    """Stops LLVM from regrouping a chain of additions, which would keep every term alive and spill them."""
+    if isinstance(value.llvm, ir.Constant):
+        return value
+    signature = ir.FunctionType(value.llvm.type, [value.llvm.type])
+    return Value(BUILDER.get().asm(signature, "", "=x,0", [value.llvm], False))
+
+
+def _table_address(table: NDArray[np.generic]) -> Value:
+    module, data = BUILDER.get().module, bytearray(table.tobytes())
+    name = f"table.{hash(bytes(data))}"
+    if name not in module.globals:
+        variable = ir.GlobalVariable(module, ir.ArrayType(I8, len(data)), name)
+        variable.initializer = ir.Constant(variable.value_type, data)
+        variable.linkage, variable.global_constant, variable.align = "internal", True, 64
+    return Value(BUILDER.get().ptrtoint(module.globals[name], I64))
+
+
+class Isa:
+    """Portable LLVM vectors, with nothing that an old processor would need a library call for."""
+
+    name = "portable"
+    requires: tuple[str, ...] = ()
+    lanes = 4  # 32-bit values in a register
+    registers = 16
+    tile_tokens = 4
+    """The matrix kernels' tile is two registers of rows by this many tokens."""
+    dot_product = DotProduct
+
+    def signed_codes(self, largest_code: int) -> bool:
+        """Whether `dot_product` wants such codes with their zero point already taken off."""
+        return False
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        return a * b + c
+
+    def from_half(self, halves: Value) -> Value:
+        bits = halves.to(I32, signed=False)
+        size = ((bits & 0x7FFF) << 13).view(F32) * 2.0**112
+        size = select((bits & 0x7C00).equals(0x7C00), size.view(I32) | 0x7F800000, size.view(I32))
+        return (size | ((bits & 0x8000) << 16)).view(F32)
+
+    def to_half(self, values: Value) -> Value:
+        """Rounds to nearest even; the values are within float16's range, or not numbers."""
+        bits = values.view(I32)
+        size = minimum(bits & 0x7FFFFFFF, 0x47C00000)
+        subnormal = (size.view(F32) + 0.5).view(I32) - 0x3F000000
+        normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
+        return (select(size < 113 << 23, subnormal, normal) | ((bits >> 16) & 0x8000)).to(I16)
+
+    def translate(self, table: tuple[int, ...], words: Value) -> Value:
+        entries, result = constant(table, I8), words.view(I8)
+        for lane in range(4 * self.lanes):
+            result = result.replace(lane, entries[result[lane] & 15])
+        return result.view(I32)
+
+    def look_up(self, table: NDArray[np.uint32], indices: Value) -> Value:
+        address, result = _table_address(table), indices
+        for lane in range(self.lanes):
+            result = result.replace(lane, load_one(address + indices[lane].to(I64) * 4, I32))
+        return result
+
+    def pause(self) -> None:
+        """One turn of a spin loop."""
+
+
+class _Modern(Isa):
+    def signed_codes(self, largest_code: int) -> bool:
+        return largest_code > 127
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        return overloaded("fma", a, b, c)
+
+    def from_half(self, halves: Value) -> Value:
+        return halves.view(F16).to(F32)
+
+    def to_half(self, values: Value) -> Value:
+        return values.to(F16).view(I16)
+
+
+class Neon(_Modern):
+    name = "neon"
+    requires = ("neon", "dotprod")
+    registers = 32
+    tile_tokens = 6
+    dot_product = _NeonDotProduct
+
+    def translate(self, table: tuple[int, ...], words: Value) -> Value:
+        return call("llvm.aarch64.neon.tbl1.v16i8", ir.VectorType(I8, 16), constant(table, I8), words.view(I8)).view(
+            I32
+        )
+
+    def pause(self) -> None:
+        call("llvm.aarch64.hint", ir.VoidType(), constant(1, I32))
+
+
+class Avx2(_Modern):
+    name = "avx2"
+    requires: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi2")
+    lanes = 8
+    dot_product: type[DotProduct] = _PairwiseDotProduct
+    _shuffle = "llvm.x86.avx2.pshuf.b"
+
+    def translate(self, table: tuple[int, ...], words: Value) -> Value:
+        entries = constant(table * (self.lanes // 4), I8)
+        return call(self._shuffle, entries.llvm.type, entries, words.view(I8)).view(I32)
+
+    def look_up(self, table: NDArray[np.uint32], indices: Value) -> Value:
+        base = Value(BUILDER.get().inttoptr(_table_address(table).llvm, I8.as_pointer()))
+        none, every, stride = constant(0, I32, 8), constant(-1, I32, 8), constant(4, I8)
+        parts = (indices.pick(range(first, first + 8)) for first in range(0, self.lanes, 8))
+        return join([call("llvm.x86.avx2.gather.d.d.256", none.llvm.type, none, base, p, every, stride) for p in parts])
+
+    def pause(self) -> None:
+        call("llvm.x86.sse2.pause", ir.VoidType())
+
+
+class AvxVnni(Avx2):
+    name = "avx-vnni"
+    requires: tuple[str, ...] = (*Avx2.requires, "avxvnni")
+    tile_tokens = 6
+    dot_product = _VnniDotProduct
+
+    def signed_codes(self, largest_code: int) -> bool:
+        return False
+
+
+class Avx512Vnni(AvxVnni):
+    name = "avx512-vnni"
+    requires = (*Avx2.requires, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    lanes = 16
+    registers = 32
+    _shuffle = "llvm.x86.avx512.pshuf.b.512"
+
+    def look_up(self, table: NDArray[np.uint32], indices: Value) -> Value:
+        """Permutes of 64 entries each and a tree of blends, which beats a gather."""
+        entries = [constant(part.tolist(), I16) for part in table.reshape(-1, 32)]
+        found = [
+            call("llvm.x86.avx512.vpermi2var.hi.512", low.llvm.type, low, indices.view(I16), high).view(I32)
+            for low, high in zip(entries[::2], entries[1::2], strict=True)
+        ]
+        bit = 64
+        while len(found) > 1:
+            clear = (indices & bit).equals(0)
+            found = [select(clear, low, high) for low, high in zip(found[::2], found[1::2], strict=True)]
+            bit *= 2
+        return found[0] & 0xFFFF
+
+
+TARGET: ContextVar[Isa] = ContextVar("target")
+"""The instruction set of the kernel being compiled."""
+
+
+@cache
+def supported() -> dict[str, Isa]:
+    """What this processor runs, best first."""
+    features = binding.get_host_cpu_features()
+    known = (Avx512Vnni(), AvxVnni(), Avx2(), Neon(), Isa())
+    return {isa.name: isa for isa in known if all(features.get(name) for name in isa.requires)}
