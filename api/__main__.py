@@ -1,0 +1,3 @@
+from pillion.api.cli import main
+
+main()

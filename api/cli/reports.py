@@ -1,0 +1,63 @@
+"""The commands that read a model's file and do not run it."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pillion import engine
+from pillion.api.cli.options import AsJson, CacheType, Model
+from pillion.api.cli.terminal import harmless, progress_display, read_input, show
+from pillion.engine import Settings, format_size
+
+if TYPE_CHECKING:
+    from pillion.engine import ModelSummary
+
+
+def inspect(model: Model, cache_type: CacheType = Settings.cache_type, as_json: AsJson = False) -> None:
+    """Show a model's architecture, its tensor types, and what one token costs."""
+    with progress_display() as progress:
+        summary = engine.inspect_model(model, cache_type=cache_type, progress=progress)
+    if as_json:
+        show(json.dumps(asdict(summary), indent=2) + "\n")
+    else:
+        _print_summary(summary)
+
+
+def tokenize(
+    model: Model,
+    no_bos: Annotated[bool, typer.Option("--no-bos", help="Add no beginning-of-text token.")] = False,
+    no_special: Annotated[bool, typer.Option("--no-special", help="Treat special tokens' spellings as text.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
+) -> None:
+    """Print the token ids of standard input as a JSON list."""
+    text = read_input(newline="")
+    with progress_display() as progress:
+        tokens = engine.tokenize(model, text, bos=not no_bos, special=not no_special, progress=progress)
+    show(json.dumps(tokens) + "\n")
+
+
+def _print_summary(summary: "ModelSummary") -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    facts = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
+    facts.add_row("Model", harmless(summary.name))
+    facts.add_row("File", harmless(f"{summary.path} ({format_size(summary.file_bytes)})"))
+    facts.add_row("Architecture", harmless(summary.architecture))
+    facts.add_row("Parameters", f"{summary.parameters:,}")
+    facts.add_row("Vocabulary", f"{summary.vocabulary_size:,} tokens")
+    facts.add_row("Trained context", f"{summary.trained_context:,} tokens")
+    facts.add_row("Weights read per token", format_size(summary.weight_bytes_per_token))
+    facts.add_row("State per token", format_size(summary.state_bytes_per_token))
+    if summary.window_state_bytes:
+        facts.add_row("Window state per request", format_size(summary.window_state_bytes))
+    if summary.recurrent_state_bytes:
+        facts.add_row("Recurrent state per request", format_size(summary.recurrent_state_bytes))
+
+    roles = Table("Tensor role", "Types (tensors)", Column("Size", justify="right"), box=None, pad_edge=False)
+    for role in summary.roles:
+        types = ", ".join(f"{name} ({count})" for name, count in role.types.items())
+        roles.add_row(harmless(role.role), types, format_size(role.bytes))
+    Console(markup=False, emoji=False, highlight=False).print(facts, "", roles)

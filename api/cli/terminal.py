@@ -1,0 +1,95 @@
+"""Standard input, output and error. Text from a model or its file is shown, and never acts on the terminal."""
+
+import io
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import typer
+
+from pillion.engine import RequestError
+
+if TYPE_CHECKING:
+    from pillion.engine import Progress
+
+MAX_INPUT_CHARACTERS = 16 << 20
+QUIET_WAIT_SECONDS = 2.0
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+_CONTROLS[ord("\r")] = ""
+
+
+def harmless(text: str) -> str:
+    """Spells out control characters, with which text could move the cursor, retitle the window or set the clipboard."""
+    return text.translate(_CONTROLS)
+
+
+def prepare_streams() -> None:
+    """Output is UTF-8 whatever the locale says, as on Windows it says otherwise for a pipe."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+def show(text: str) -> None:
+    if text:
+        sys.stdout.write(harmless(text))
+        sys.stdout.flush()
+
+
+def show_aside(text: str) -> None:
+    """For what accompanies an answer, such as reasoning and statistics."""
+    if text:
+        typer.secho(harmless(text), err=True, nl=False, dim=True)
+
+
+def note(line: str) -> None:
+    print(harmless(line), file=sys.stderr, flush=True)
+
+
+def read_input(newline: str | None) -> str:
+    """All of standard input. `newline` is that of `open`."""
+    reminder = threading.Timer(QUIET_WAIT_SECONDS, note, ["Waiting for standard input to end..."])
+    reminder.start()
+    try:
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", newline=newline, closefd=False) as stream:
+            text = stream.read(MAX_INPUT_CHARACTERS + 1)
+    except UnicodeDecodeError:
+        raise RequestError("standard input is not UTF-8 text") from None
+    finally:
+        reminder.cancel()
+    if len(text) > MAX_INPUT_CHARACTERS:
+        raise RequestError(f"standard input is longer than {MAX_INPUT_CHARACTERS:,} characters")
+    return text
+
+
+@contextmanager
+def progress_display() -> Iterator["Progress"]:
+    """Bars on a terminal, and one line per stage anywhere else."""
+    if not sys.stderr.isatty():
+        announced: set[str] = set()
+
+        def announce(stage: str, done: int, total: int) -> None:
+            if done < total and stage not in announced:
+                announced.add(stage)
+                note(f"{stage}...")
+
+        yield announce
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    label = progress.TextColumn("{task.description}", markup=False)
+    columns = label, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
+    tasks: dict[str, progress.TaskID] = {}
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bars:
+
+        def draw(stage: str, done: int, total: int) -> None:
+            if stage not in tasks:
+                tasks[stage] = bars.add_task(harmless(stage))
+            bars.update(tasks[stage], completed=done, total=total or None)
+
+        yield draw

@@ -1,0 +1,183 @@
+"""OpenAI's chat completions."""
+
+from collections.abc import Generator, Iterator
+from typing import Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from pillion.api.dialects import openai
+from pillion.api.wire.blocks import whole_blocks
+from pillion.api.wire.bodies import Body, Json
+from pillion.api.wire.logprobs import logprob_entry
+from pillion.api.wire.replies import EventStream, TextEvent, collect, event, follow, new_id, outcome_of, timings
+from pillion.api.wire.routing import Router
+from pillion.api.wire.sampling import Alternatives, Choices, SamplingFields
+from pillion.api.wire.service import Service
+from pillion.api.wire.thinking import ThinkingFields
+from pillion.api.wire.tools import Function, function_tool, tool_call
+from pillion.engine import Conversation, Delta, Outcome, Reply, ToolCallDelta
+
+router = Router("OpenAI chat completions", openai.error_body)
+
+LACKING = {
+    "audio": "audio output",
+    "web_search_options": "web search",
+    "functions": "the deprecated `functions` field (send `tools`)",
+}
+
+
+class Part(Body):
+    type: str = "text"
+    text: str | None = None
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | Json = "{}"
+
+
+class Call(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool]
+
+
+class NamedChoice(Body):
+    function: Function
+
+
+class AllowedChoice(Body):
+    allowed_tools: AllowedTools
+
+
+class ChatInput(ThinkingFields):
+    """The part of a chat request that makes the prompt."""
+
+    messages: list[Message] = Field(fail_fast=True)
+    tools: list[Tool] = Field(default=[], fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    def to_conversation(self, service: Service) -> Conversation:
+        functions = [tool.function for tool in self.tools]
+        choice: Any = self.tool_choice
+        if isinstance(choice, NamedChoice):
+            choice = {"name": choice.function.name}
+        elif isinstance(choice, AllowedChoice):
+            allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+            functions = [function for function in functions if function.name in allowed]
+            choice = choice.allowed_tools.mode
+        return self.conversation_from(
+            service.chat,
+            [message.model_dump(exclude_none=True) for message in self.messages],
+            tools=[function_tool(function.name, function.description, function.parameters) for function in functions],
+            tool_choice=choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+        )
+
+
+class ChatRequest(ChatInput, SamplingFields, extra="allow"):
+    n: Choices = 1
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    stream_options: openai.StreamOptions = openai.StreamOptions()
+
+
+@router.route("POST", "/v1/chat/completions", "/chat/completions")
+def create_chat_completion(service: Service, body: ChatRequest) -> Json | EventStream:
+    """Answer a conversation."""
+    body.refuse(LACKING)
+    options = body.options(service, logprobs=body.top_logprobs if body.logprobs else None)
+    replies = service.generate([body.to_conversation(service)], options, slot=body.id_slot, choices=body.n)
+    if body.stream:
+        head = openai.envelope(service, "chat.completion.chunk", "chatcmpl-")
+        return EventStream(_events(head, body, replies), openai.error_event)
+    deltas = [collect(reply) for reply in replies]
+    outcomes = [outcome_of(reply) for reply in replies]
+    return {
+        **openai.envelope(service, "chat.completion", "chatcmpl-"),
+        "choices": [_whole_choice(index, deltas[index], outcome) for index, outcome in enumerate(outcomes)],
+        **openai.totals(outcomes, body.n),
+    }
+
+
+@router.route("POST", "/v1/chat/completions/input_tokens")
+def count_chat_tokens(service: Service, body: ChatInput) -> Json:
+    """Count the tokens of a conversation's prompt."""
+    return openai.token_count(service, body.to_conversation(service))
+
+
+def _whole_choice(index: int, deltas: list[Delta], outcome: Outcome) -> Json:
+    message: Json = {"role": "assistant", "content": "".join(delta.text for delta in deltas)}
+    if reasoning := "".join(delta.reasoning for delta in deltas):
+        message["reasoning_content"] = reasoning
+    if calls := [block for block in whole_blocks(deltas) if block.kind == "call"]:
+        message["tool_calls"] = [tool_call(new_id("call_"), call.name, call.text) for call in calls]
+        message["content"] = message["content"] or None
+    finish_reason = openai.FINISH_REASONS[outcome.finish_reason]
+    return {"index": index, "message": message, "logprobs": _logprobs(deltas), "finish_reason": finish_reason}
+
+
+def _logprobs(deltas: list[Delta]) -> Json | None:
+    entries = [logprob_entry(delta.logprob) for delta in deltas if delta.logprob]
+    return {"content": entries, "refusal": None} if entries else None
+
+
+def _events(head: Json, body: ChatRequest, replies: list[Reply]) -> Iterator[str]:
+    outcomes = []
+    for index, reply in enumerate(replies):
+        outcomes.append((yield from _choice_events(head, index, reply)))
+    yield openai.closing_events(head, outcomes, body.n, body.stream_options)
+
+
+def _choice_events(head: Json, index: int, reply: Reply) -> Generator[str, None, Outcome]:
+    def chunk(change: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
+        choice = {"index": index, "delta": change, "logprobs": logprobs, "finish_reason": finish_reason}
+        return {**head, "choices": [choice]}
+
+    text_event = TextEvent(lambda text: event(chunk({"content": text})))
+    role = {"role": "assistant"}  # goes with the first token, so that a client's first event is a real one
+    for delta in follow(reply):
+        if delta is None:
+            yield ""
+        elif role or delta.reasoning or delta.tool_calls or delta.logprob:
+            first, *others = _changes(delta)
+            yield event(chunk(role | first, _logprobs([delta]))) + "".join(event(chunk(other)) for other in others)
+            role = {}
+        elif delta.text or delta.token is not None:
+            yield text_event.of(delta.text)
+    outcome = outcome_of(reply)
+    yield event({**chunk(role, None, openai.FINISH_REASONS[outcome.finish_reason]), "timings": timings(outcome)})
+    return outcome
+
+
+def _changes(delta: Delta) -> list[Json]:
+    """The chunks for one token. Several clients read only the first call in a chunk, so each call has its own."""
+    texts = {name: text for name, text in (("reasoning_content", delta.reasoning), ("content", delta.text)) if text}
+    calls: list[Json] = [{"tool_calls": [_call_change(call)]} for call in delta.tool_calls]
+    return [texts, *calls] if texts else calls or [{"content": ""}]
+
+
+def _call_change(call: ToolCallDelta) -> Json:
+    if call.name is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    return {"index": call.index, **tool_call(new_id("call_"), call.name, call.arguments)}

@@ -1,0 +1,164 @@
+"""Turns a request of OpenAI's Responses API into a conversation."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from pillion.api.wire.bodies import Body, Json
+from pillion.api.wire.problems import unsupported
+from pillion.api.wire.service import Service
+from pillion.api.wire.thinking import ThinkingFields
+from pillion.api.wire.tools import function_tool, tool_call
+from pillion.engine import Conversation, RequestError
+
+TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+# Coding agents offer these hosted tools on every turn, unasked. Refusing them would refuse the agent.
+LEFT_OUT_TOOLS = ("web_search", "image_generation", "tool_search")
+CUSTOM_ARGUMENT = "input"
+
+
+class ItemPart(Body):
+    type: str = "input_text"
+    text: str = ""
+
+
+class Item(Body):
+    """A message, reasoning, a call to a function or a custom tool, or such a call's output."""
+
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: str | list[ItemPart] = ""
+    summary: list[ItemPart] = Field(default=[])
+    call_id: str = ""
+    name: str = ""
+    namespace: str | None = None
+    arguments: str = "{}"
+    input: str = ""
+    output: str | list[ItemPart] = ""
+
+
+class InputFormat(Body):
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str = ""
+
+
+class ResponsesTool(Body):
+    """A `function`, or a `custom` tool, which takes free text."""
+
+    type: str = "function"
+    name: str = ""
+    namespace: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    format: InputFormat | None = None
+
+    def as_function(self, name: str) -> Json:
+        """Chat templates know only functions, so a custom tool becomes one with a single string argument."""
+        if self.type == "function":
+            return function_tool(name, self.description, self.parameters)
+        text = {"type": "string"}
+        if self.format and self.format.type == "grammar":
+            text["description"] = f"Text that matches this {self.format.syntax} grammar:\n{self.format.definition}"
+        parameters = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
+        return function_tool(name, self.description, parameters)
+
+
+class ToolGroup(ResponsesTool):
+    """A tool, or a `namespace` of them. As a `tool_choice`, a tool or the `allowed_tools`."""
+
+    tools: list[ResponsesTool] = Field(default=[])
+    mode: Literal["auto", "required"] = "auto"
+
+
+class ResponsesInput(ThinkingFields):
+    """The part of a request that makes the prompt."""
+
+    input: str | list[Item]
+    instructions: str | None = None
+    tools: list[ToolGroup] = Field(default=[], fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | ToolGroup = "auto"
+    parallel_tool_calls: bool = True
+
+    def callable_tools(self) -> dict[str, ResponsesTool]:
+        """Each tool, by the name under which the model sees it."""
+        found: dict[str, ResponsesTool] = {}
+        for index, group in enumerate(self.tools):
+            members: list[ResponsesTool] = [group]
+            if group.type == "namespace":
+                members = [tool.model_copy(update={"namespace": group.name}) for tool in group.tools]
+            for tool in members:
+                name = _flat_name(tool.namespace, tool.name)
+                if name in found:
+                    raise RequestError(f"tools[{index}]: there is already a tool named {name!r}", f"tools[{index}]")
+                if tool.type in ("function", "custom"):
+                    found[name] = tool
+                elif not tool.type.startswith(LEFT_OUT_TOOLS):
+                    raise unsupported(f"the built-in tool {tool.type!r}", f"tools[{index}]")
+        return found
+
+    def to_conversation(self, service: Service) -> Conversation:
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for index, item in enumerate([Item(content=self.input)] if isinstance(self.input, str) else self.input):
+            _add_item(messages, item, f"input[{index}]")
+        tools = self.callable_tools()
+        choice: Any = self.tool_choice
+        if isinstance(choice, ToolGroup) and choice.type == "allowed_tools":
+            allowed = {tool.name for tool in choice.tools}
+            tools = {name: tool for name, tool in tools.items() if {tool.name, tool.namespace} & allowed}
+            choice = choice.mode
+        elif isinstance(choice, ToolGroup):
+            choice = {"name": _chosen_name(choice, tools)}
+        return self.conversation_from(
+            service.chat,
+            messages,
+            tools=[tool.as_function(name) for name, tool in tools.items()],
+            tool_choice=choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+        )
+
+
+def _flat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def _chosen_name(choice: ToolGroup, tools: dict[str, ResponsesTool]) -> str:
+    if choice.type not in ("function", "custom"):
+        raise unsupported(f"the built-in tool {choice.type!r}", "tool_choice")
+    name = _flat_name(choice.namespace, choice.name)
+    return name if name in tools else next((flat for flat, tool in tools.items() if tool.name == name), name)
+
+
+def _add_item(messages: list[Json], item: Item, field: str) -> None:
+    """An assistant's reasoning, text and calls are an item each here, and one message in a chat template."""
+    match item.type:
+        case "message" if item.role == "assistant":
+            _assistant_turn(messages)["content"] += _text_parts(item.content, field)
+        case "message":
+            messages.append({"role": item.role, "content": _text_parts(item.content, field)})
+        case "reasoning":
+            turn = _assistant_turn(messages)
+            text = "".join(part["text"] for part in _text_parts(item.content or item.summary, field))
+            turn["reasoning_content"] = turn.get("reasoning_content", "") + text
+        case "function_call" | "custom_tool_call":
+            arguments = item.arguments if item.type == "function_call" else {CUSTOM_ARGUMENT: item.input}
+            call = tool_call(item.call_id, _flat_name(item.namespace, item.name), arguments)
+            _assistant_turn(messages).setdefault("tool_calls", []).append(call)
+        case "function_call_output" | "custom_tool_call_output":
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text_parts(item.output, field)})
+        case _:
+            raise unsupported(f"an item of type {item.type!r}", field)
+
+
+def _assistant_turn(messages: list[Json]) -> Json:
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": []})
+    return messages[-1]
+
+
+def _text_parts(content: str | list[ItemPart], field: str) -> list[Json]:
+    parts = [ItemPart(text=content)] if isinstance(content, str) else content
+    for part in parts:
+        if part.type not in TEXT_PARTS:
+            raise unsupported(f"content of type {part.type!r}", field)
+    return [{"type": "text", "text": part.text} for part in parts]

@@ -1,0 +1,1 @@
+"""The Flask application, its guards, the routes that belong to no dialect, and the waitress server under it."""

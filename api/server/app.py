@@ -1,0 +1,84 @@
+"""Assembles the routes into a Flask application, behind the guards."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flask import Flask, Response, request
+
+from pillion.api.dialects import (
+    anthropic,
+    llama_server,
+    llama_slots,
+    openai,
+    openai_chat,
+    openai_completions,
+    openai_responses,
+)
+from pillion.api.server import monitoring, page, snapshots
+from pillion.api.server.guards import Guards
+from pillion.api.server.openapi import document_router
+from pillion.api.wire.bodies import read_body
+from pillion.api.wire.problems import problem_of
+from pillion.api.wire.routing import ErrorFormat, Route
+from pillion.api.wire.service import Service, started_replies
+
+ROUTERS = (
+    openai_chat.router,
+    openai_completions.router,
+    openai_responses.router,
+    openai.router,
+    anthropic.router,
+    llama_server.router,
+    llama_slots.router,
+    snapshots.router,
+    monitoring.router,
+    page.router,
+)
+
+
+def create_app(service: Service, guards: Guards) -> Flask:
+    app = Flask(__name__, static_folder=None)
+    app.json.sort_keys = False  # type: ignore[attr-defined]  # a tool's arguments keep the model's order
+    app.url_map.merge_slashes = False
+    error_formats: dict[str | None, ErrorFormat] = {}
+    public: set[str | None] = set()
+    for router in (*ROUTERS, document_router(ROUTERS)):
+        for route in router.routes:
+            endpoint, view = route.handler.__name__, _view(service, route)
+            error_formats[endpoint] = router.error_format
+            if route.public:
+                public.add(endpoint)
+            for path in route.paths:
+                app.add_url_rule(path, endpoint, view, methods=[route.method])
+
+    @app.before_request
+    def guard() -> None:
+        guards.check_site(request)
+        # A browser sends no key with the question that precedes a cross-origin request.
+        if request.endpoint not in public and request.method != "OPTIONS":
+            guards.check_key(request)
+
+    @app.errorhandler(Exception)
+    def report(error: Exception) -> tuple[dict[str, Any], int, dict[str, str]]:
+        problem = problem_of(error)
+        error_format = error_formats.get(request.endpoint, openai.error_body)
+        return error_format(problem), problem.status, dict(problem.headers)
+
+    @app.after_request
+    def finish(response: Response) -> Response:
+        response.headers.update(guards.cors_headers(request))
+        response.headers["X-Content-Type-Options"] = "nosniff"
+        for reply in started_replies():
+            response.call_on_close(reply.cancel)
+        return response
+
+    return app
+
+
+def _view(service: Service, route: Route) -> Callable[..., Any]:
+    def view(**variables: Any) -> Any:
+        if route.body:
+            variables["body"] = read_body(route.body)
+        return route.handler(service, **variables)
+
+    return view

@@ -1,0 +1,85 @@
+"""Reads a JSON request body into a model, within stated limits."""
+
+import json
+from typing import Any, TypeVar
+
+from flask import request
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+from werkzeug.exceptions import RequestEntityTooLarge
+
+from pillion.engine import RequestError
+
+MAX_BODY_BYTES = 32 << 20
+MAX_NESTING = 64
+
+Json = dict[str, Any]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        """Clients send null for a field that they mean to leave out."""
+        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+def read_body(model: type[BodyT]) -> BodyT:
+    """The current request's body. Content-Type is not consulted, since `curl -d` claims to send a form."""
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise RequestEntityTooLarge(f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    document = _parse(request.get_data(cache=False) or b"{}")
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        # A union fails once per member. The member that got furthest is the one that the client meant.
+        failures = [(_path(document, failure), failure["msg"]) for failure in error.errors(include_input=False)]
+        path, message = max(failures, key=lambda failure: len(failure[0]))
+        field = "".join(path).removeprefix(".")
+        raise RequestError(f"{field}: {message}", field) from None
+
+
+def _parse(data: bytes) -> Json:
+    too_deep = RequestError(f"the request body nests deeper than {MAX_NESTING} levels")
+    try:
+        document = json.loads(data)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise RequestError(f"the request body is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise RequestError("the request body must be a JSON object")
+    if _nesting(document) > MAX_NESTING:
+        raise too_deep
+    return document
+
+
+def _nesting(document: Json) -> int:
+    level: list[Any] = [document]
+    depth = 0
+    while level:
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+        depth += 1
+    return depth
+
+
+def _path(document: Json, failure: ErrorDetails) -> list[str]:
+    """The steps from the document to the value at fault, without the names that pydantic gives to union members."""
+    node: Any = document
+    steps = []
+    for key in failure["loc"]:
+        if isinstance(node, list) and isinstance(key, int):
+            steps.append(f"[{key}]")
+            node = node[key]
+        elif isinstance(node, dict) and node.get(key) is not None:
+            steps.append(f".{key}")
+            node = node[key]
+    if failure["type"] == "missing":
+        steps.append(f".{failure['loc'][-1]}")
+    return steps

@@ -1,0 +1,30 @@
+"""The forms that a prompt without a chat template may take."""
+
+from typing import Annotated
+
+from pydantic import Field, StrictInt
+
+from pillion.engine import Engine
+
+# Failing at the first bad item keeps a long list from producing an error for each of its items.
+Pieces = Annotated[list[StrictInt | str], Field(fail_fast=True)]
+Prompts = Annotated[
+    str | Annotated[list[StrictInt | str | Pieces], Field(fail_fast=True)],
+    Field(description="Text, token ids (text may stand among them), or a list of such prompts."),
+]
+
+
+def split_prompts(given: Prompts, engine: Engine) -> list[str | list[int]]:
+    """A list with an id in it is one prompt. Any other list is several."""
+    if isinstance(given, str):
+        return [given]
+    if not given or any(isinstance(item, int) for item in given):
+        return [_token_ids([piece for item in given for piece in (item if isinstance(item, list) else [item])], engine)]
+    return [_token_ids(item, engine) if isinstance(item, list) else str(item) for item in given]
+
+
+def _token_ids(pieces: list[int | str], engine: Engine) -> list[int]:
+    tokens: list[int] = []
+    for position, piece in enumerate(pieces):
+        tokens += engine.tokenize(piece, bos=position == 0) if isinstance(piece, str) else [piece]
+    return tokens

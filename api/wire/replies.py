@@ -1,0 +1,145 @@
+"""Carries the engine's replies to a client, whole or as server-sent events, for as long as the client is there."""
+
+import json
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+from flask import Response, request
+from werkzeug.exceptions import ClientDisconnected
+
+from pillion.api.statistics import describe
+from pillion.api.wire.bodies import Json
+from pillion.api.wire.problems import Problem, problem_of
+from pillion.api.wire.routing import EVENT_STREAM
+from pillion.engine import ClosedError, Delta, Outcome, Reply
+
+log = logging.getLogger(__name__)
+
+DISCONNECT_CHECK_SECONDS = 0.1
+KEEP_ALIVE_SECONDS = 5.0
+COMMENT = ": keep-alive\n\n"
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def event(data: Json, name: str | None = None) -> str:
+    return f"event: {name}\ndata: {_encode(data)}\n\n" if name else f"data: {_encode(data)}\n\n"
+
+
+class TextEvent:
+    """An event that differs from token to token only by one string, and so is serialised once.
+
+    The engine's thread waits for the GIL while an event is built, so the usual event has to be cheap.
+    """
+
+    def __init__(self, build: Callable[[str], str]) -> None:
+        marker = new_id("")
+        self._before, self._after = build(marker).split(_encode(marker))
+
+    def of(self, text: str) -> str:
+        return self._before + _encode(text) + self._after
+
+
+def follow(reply: Reply) -> Iterator[Delta | None]:
+    """A reply's deltas, with None whenever it is time to look at the connection."""
+    return reply.deltas(DISCONNECT_CHECK_SECONDS)
+
+
+def collect(reply: Reply) -> list[Delta]:
+    """Waits for the end of a reply that is not streamed."""
+    disconnected = _disconnect_check()
+    while not reply.wait(DISCONNECT_CHECK_SECONDS):
+        if disconnected():
+            raise ClientDisconnected("the client has disconnected")
+    return [delta for delta in reply.deltas() if delta is not None]
+
+
+def outcome_of(reply: Reply) -> Outcome:
+    """How a reply ended. One that a shutdown cut short must not pass for complete."""
+    outcome = reply.outcome
+    if outcome.finish_reason == "cancelled":
+        raise ClosedError("the server shut down before the reply was complete")
+    log.info("%s", describe(outcome))
+    return outcome
+
+
+def timings(outcome: Outcome) -> Json:
+    """llama-server's `timings` object, and the phases that it does not report."""
+    seconds = outcome.timings
+    return {
+        "cache_n": outcome.cached_tokens,
+        **_phase("prompt", outcome.prompt_tokens - outcome.cached_tokens, seconds.prefill),
+        **_phase("predicted", outcome.completion_tokens, seconds.decode),
+        "queue_ms": seconds.queue * 1000,
+        "tokenise_ms": seconds.tokenise * 1000,
+        "restore_ms": seconds.restore * 1000,
+        "checkpoint_ms": seconds.checkpoint * 1000,
+        "cache_miss": asdict(outcome.cache_miss) if outcome.cache_miss else None,
+    }
+
+
+def _phase(name: str, tokens: int, seconds: float) -> Json:
+    return {
+        f"{name}_n": tokens,
+        f"{name}_ms": seconds * 1000,
+        f"{name}_per_token_ms": seconds * 1000 / tokens if tokens else 0.0,
+        f"{name}_per_second": tokens / seconds if seconds else 0.0,
+    }
+
+
+class EventStream(Response):
+    """Sends `events`, in which an empty string means that there is nothing to say yet.
+
+    The status is long gone when a reply fails midway, so `failure` words the problem as a last event.
+    """
+
+    def __init__(
+        self, events: Iterator[str], failure: Callable[[Problem], str], keep_alive: Callable[[], str] = lambda: COMMENT
+    ) -> None:
+        super().__init__(
+            _send(events, failure, keep_alive, _disconnect_check()),
+            mimetype=EVENT_STREAM,
+            headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
+        )
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        """WSGI holds the headers back until the first event, which may be minutes away; an empty write sends them."""
+        body, status, headers = self.get_wsgi_response(environ)
+        try:
+            start_response(status, headers)(b"")
+        except BaseException:
+            self.close()
+            raise
+        return body
+
+
+def _send(
+    events: Iterator[str],
+    failure: Callable[[Problem], str],
+    keep_alive: Callable[[], str],
+    disconnected: Callable[[], bool],
+) -> Iterator[bytes]:
+    last_sent = time.monotonic()
+    try:
+        for text in events:
+            now = time.monotonic()
+            if text or now - last_sent > KEEP_ALIVE_SECONDS:
+                last_sent = now
+                yield (text or keep_alive()).encode()
+            elif disconnected():
+                return
+    except Exception as error:
+        yield failure(problem_of(error)).encode()
+
+
+def _disconnect_check() -> Callable[[], bool]:
+    check: Callable[[], bool] = request.environ["waitress.client_disconnected"]
+    return check

@@ -1,0 +1,74 @@
+"""The many ways in which clients turn thinking on or off, or limit it. Every chat dialect accepts them all."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from pillion.api.wire.bodies import Body, Json
+from pillion.engine import Conversation
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+# A local model has no effort setting, so the lower efforts are budgets in tokens. The others have no limit.
+EFFORT_BUDGETS = {"none": 0, "minimal": 0, "low": 1024, "medium": 4096}
+BUDGET_NAMES = AliasChoices(
+    "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget", "reasoning_budget_tokens"
+)
+
+
+class Thinking(Body):
+    """Anthropic's `thinking` object, and the `reasoning` object of OpenAI and OpenRouter."""
+
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] | None = None
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget_tokens: int | None = Field(default=None, validation_alias=AliasChoices("budget_tokens", "max_tokens"))
+
+    def switch(self) -> bool | None:
+        return self.enabled if self.type is None else self.type != "disabled"
+
+
+class TemplateArguments(Body, extra="allow"):
+    """Variables for the chat template."""
+
+    enable_thinking: bool | None = None
+    thinking: bool | None = None
+    thinking_budget: int | None = None
+    reasoning_effort: Effort | None = None
+
+
+class ThinkingFields(Body):
+    thinking: Thinking | bool | None = None
+    reasoning: Thinking | bool | None = None
+    think: bool | Effort | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_budget: int | None = Field(
+        default=None, validation_alias=BUDGET_NAMES, description="Tokens; -1 is no limit."
+    )
+    chat_template_kwargs: TemplateArguments = TemplateArguments()
+
+    def conversation_from(self, defaults: Conversation, messages: list[Json], **fields: Any) -> Conversation:
+        """`defaults` with this request's messages and its wishes about thinking, of which any "off" wins."""
+        switches, budgets = self._wishes()
+        if switches or budgets:
+            fields["thinking"] = all(switches) and 0 not in budgets
+        if budgets:
+            fields["thinking_budget"] = min((budget for budget in budgets if budget > 0), default=None)
+        arguments = {**defaults.template_arguments, **self.chat_template_kwargs.model_dump(exclude_none=True)}
+        return replace(defaults, messages=messages, template_arguments=arguments, **fields)
+
+    def _wishes(self) -> tuple[list[bool], list[int]]:
+        template = self.chat_template_kwargs
+        wishes: list[bool | int | str | Thinking | None] = [
+            *(self.thinking, self.reasoning, self.think, self.enable_thinking),
+            *(self.reasoning_effort, self.thinking_budget),
+            *(template.enable_thinking, template.thinking, template.thinking_budget, template.reasoning_effort),
+        ]
+        for nested in (self.thinking, self.reasoning):
+            if isinstance(nested, Thinking):
+                wishes += [nested.switch(), nested.effort, nested.budget_tokens]
+        switches = [wish for wish in wishes if isinstance(wish, bool)]
+        budgets = [wish for wish in wishes if type(wish) is int]
+        return switches, budgets + [EFFORT_BUDGETS.get(wish, -1) for wish in wishes if isinstance(wish, str)]
