@@ -1,0 +1,126 @@
+"""Rewrites what a template cannot take into messages that it can.
+
+Nothing moves to an earlier turn, so the prompt of one request stays the beginning of the next.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import groupby, takewhile
+from typing import Any
+
+from pillion.engine.text.messages import Message
+from pillion.engine.text.syntax.call_writer import to_json
+from pillion.engine.text.traits import Traits
+
+_TOOL_INSTRUCTIONS = """\
+You can call these functions:
+<tools>
+TOOLS
+</tools>
+
+To call one, write its name and arguments as JSON between tags, and then wait for the result:
+<tool_call>
+{"name": "function_name", "arguments": {"argument_name": "value"}}
+</tool_call>"""
+
+
+def adapt(messages: list[Message], definitions: Sequence[dict[str, Any]], traits: Traits) -> list[Message]:
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    system, rest = [message["content"] for message in leading], messages[len(leading) :]
+    if definitions and not traits.tools:
+        system.append(_TOOL_INSTRUCTIONS.replace("TOOLS", "\n".join(map(to_json, definitions))))
+    head = [{"role": "system", "content": _joined(system)}] if system else []
+    if traits.earlier_calls and not traits.parallel_calls:
+        rest = list(_one_call_a_turn(rest))
+    if not traits.any_call_id:
+        rest = list(map(_with_short_ids, rest))
+    if not traits.earlier_calls:
+        rest = [_with_calls_as_text(message, traits) for message in rest]
+    if not traits.results:
+        rest = list(_results_as_user_text(rest))
+    if not traits.first_system:
+        head, rest = [], head + rest
+    if not (traits.later_system and traits.first_system):
+        rest = _system_as_neighbours_text(rest)
+    if not traits.repeated_roles:
+        rest = _alternating(rest)
+    return head + rest
+
+
+def _joined(texts: Sequence[str]) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _merged(messages: Sequence[Message], into: Message) -> Message:
+    return {**into, "content": _joined([message["content"] for message in messages])}
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Each further call gets a turn of its own, after the result of the one before."""
+    waiting: list[Message] = []
+    for message in messages:
+        if message["role"] != "tool":
+            yield from reversed(waiting)
+            calls = message.get("tool_calls", ())
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in reversed(calls[1:])]
+            yield {**message, "tool_calls": calls[:1]} if calls else message
+        else:
+            yield message
+            if waiting:
+                yield waiting.pop()
+    yield from reversed(waiting)
+
+
+def _with_short_ids(message: Message) -> Message:
+    """Mistral's templates insist on nine letters or digits."""
+
+    def short(call_id: str) -> str:
+        fits = len(call_id) == 9 and call_id.isalnum()
+        return call_id if fits else hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
+
+    if "tool_calls" in message:
+        return {**message, "tool_calls": [{**call, "id": short(call["id"])} for call in message["tool_calls"]]}
+    return {**message, "tool_call_id": short(message["tool_call_id"])} if message["role"] == "tool" else message
+
+
+def _with_calls_as_text(message: Message, traits: Traits) -> Message:
+    if "tool_calls" not in message or traits.calls.write is None:
+        return message
+    calls = traits.calls.write([call["function"] for call in message["tool_calls"]])
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return {**rest, "content": "\n".join(filter(None, (message["content"], calls)))}
+
+
+def _results_as_user_text(messages: list[Message]) -> Iterator[Message]:
+    for role, run in groupby(messages, key=lambda message: message["role"]):
+        if role == "tool":
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            yield {"role": "user", "content": "\n".join(results)}
+        else:
+            yield from run
+
+
+def _system_as_neighbours_text(messages: list[Message]) -> list[Message]:
+    """Joins a system message to the user's text or tool result before it, or else to the user's text after it.
+
+    As a user's turn of its own it would end a tool loop, and some templates would then rewrite the whole loop.
+    """
+    groups: list[list[Message]] = []
+    for message in messages:
+        before = groups[-1] if groups else [{"role": "assistant"}]
+        follows_text = message["role"] == "system" and before[0]["role"] != "assistant"
+        follows_system = message["role"] == "user" and before[0]["role"] == before[-1]["role"] == "system"
+        if follows_text or follows_system:
+            before.append(message)
+        else:
+            groups.append([message])
+    return [_merged(group, {"role": "user"} if group[0]["role"] == "system" else group[0]) for group in groups]
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    def speaker(message: Message) -> object:
+        return id(message) if message["role"] == "tool" or "tool_calls" in message else message["role"]
+
+    runs = [list(run) for _, run in groupby(messages, key=speaker)]
+    opening = [{"role": "user", "content": ""}] if messages and messages[0]["role"] == "assistant" else []
+    return opening + [_merged(run, run[0]) for run in runs]
