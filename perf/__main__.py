@@ -6,12 +6,19 @@ import sys
 import typer
 
 from perf.serving import commands as serving
+from perf.startup import startup
+from perf.synthetic.command import synthetic
+from perf.tuning import commands as tuning
 from pillion.engine.errors import PillionError
 
 app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)
 app.command("serving")(serving.serving)
 app.command("summary")(serving.summary)
 app.command("report")(serving.markdown)
+app.command("startup")(startup)
+for command in (tuning.kernels, tuning.attention, tuning.depth, tuning.profile):
+    app.command()(command)
+app.command("synthetic")(synthetic)
 
 
 def main() -> None:

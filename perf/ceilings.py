@@ -2,18 +2,17 @@
 
 import ctypes
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from perf.machine import Ceilings
 from pillion.engine import portable
+from pillion.engine.cpu.kernel_cache import chosen_isa, load_kernels
 from pillion.quant.simd.functions import fma, zeros
-from pillion.quant.simd.isa import TARGET, Isa, supported
-from pillion.quant.simd.kernel import Body, Kernel, kernel, link, pack, traced
+from pillion.quant.simd.isa import TARGET, Isa
+from pillion.quant.simd.kernel import Body, kernel, pack, traced
 from pillion.quant.simd.values import F32, I32, Cell, Value, index, load, load_one, loop, prefetch, store
 
 LINE = 64
@@ -94,7 +93,8 @@ def multiply_tiles(integers: bool) -> Body:
 
 
 def measure_ceilings(threads: int) -> Ceilings:
-    isa = next(iter(supported().values()))
+    isa = chosen_isa()
+    entries = load_kernels([multiply_tiles(True), multiply_tiles(False), *map(read_lines, STREAMS)], isa)
     size = min(BEYOND_CACHE_BYTES, portable.available_memory() // 4)
     data, sink = portable.allocate(size), portable.allocate(OPERAND_BYTES)
     data.view(np.float32)[:] = 1  # a page that was never written is the system's one page of zeros
@@ -104,22 +104,16 @@ def measure_ceilings(threads: int) -> Ceilings:
     def products(integers: bool) -> float:
         vectors, scalars = tile_shape(isa, integers)
         per_unit = STEPS * vectors * scalars * isa.lanes * (4 if integers else 1)
-        return per_unit * _best_rate(compiled(multiply_tiles(integers), isa), memory, threads, TILE_PASSES)
+        return per_unit * _best_rate(entries[multiply_tiles(integers)], memory, threads, TILE_PASSES)
 
     arithmetic = products(True), products(False)
-    read = max(_best_rate(compiled(read_lines(streams), isa), memory, threads, share) for streams in STREAMS)
-    return Ceilings(read, *arithmetic)
+    read = max(_best_rate(entries[read_lines(streams)], memory, threads, share) for streams in STREAMS)
+    return Ceilings(isa.name, read, *arithmetic)
 
 
-@cache
-def compiled(recipe: Kernel, isa: Isa) -> Callable[[bytes, int, int, int], None]:
-    symbol = f"{recipe.name} for {isa.name}"
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-    return signature(link(recipe.compile(isa, symbol), symbol))
-
-
-def _best_rate(run: Callable[[bytes, int, int, int], None], memory: Memory, threads: int, share: int) -> float:
+def _best_rate(entry: int, memory: Memory, threads: int, share: int) -> float:
     """Units per second with `share` of them for each thread. A ceiling is the best pass, not the typical one."""
+    run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(entry)
     arguments = pack(memory)
     passes: list[float] = []
     with ThreadPoolExecutor(threads) as pool:

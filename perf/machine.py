@@ -15,6 +15,7 @@ from pillion.engine.portable import default_threads
 class Ceilings:
     """What the threads of a run can do at most, per second."""
 
+    instruction_set: str
     read_bytes: float
     integer_products: float
     float_products: float
@@ -22,7 +23,7 @@ class Ceilings:
     def __str__(self) -> str:
         return (
             f"reads {number(self.read_bytes / 1e9)} GB/s, multiplies {number(self.integer_products / 1e9)} GMAC/s "
-            f"in 8-bit integers and {number(self.float_products / 1e9)} in float32"
+            f"in 8-bit integers and {number(self.float_products / 1e9)} in float32 ({self.instruction_set})"
         )
 
 
@@ -41,7 +42,7 @@ class Machine:
         return (
             f"{self.processor}, {self.cores} cores, {self.memory_bytes / 2**30:.0f} GiB, {self.system}; "
             f"power source {self.power_source or 'not shown'}, governor {self.governor or 'not shown'}. "
-            f"With threads = {self.threads} it {self.ceilings}."
+            f"On {self.threads} thread{'s' * (self.threads > 1)} it {self.ceilings}."
         )
 
 

@@ -32,13 +32,9 @@ class Traffic:
 
 @dataclass(frozen=True)
 class ModelFacts:
-    name: str
+    title: str
     sha256: dict[str, str]  # by shard
-    random_weights: bool
     traffic: Traffic
-
-    def __str__(self) -> str:
-        return self.name + (" (random weights)" if self.random_weights else "")
 
 
 class Model:
@@ -47,13 +43,14 @@ class Model:
         self.path: Path = self._file.path
         self.graph = build_graph(self._file)
         self.random_weights = str(self._file.metadata.get("general.name", "")).startswith("random-weight")
+        self.title = self.path.name.removesuffix(".gguf") + (" (random weights)" if self.random_weights else "")
 
     @cached_property
     def facts(self) -> ModelFacts:
         """Hashing reads the whole file, which leaves it in the page cache for every engine alike."""
         hashes = {path.name: _sha256(path) for path in self._file.paths}
         traffic = Traffic.of(self.graph, StateLayout(self.graph))
-        return ModelFacts(self.path.name.removesuffix(".gguf"), hashes, self.random_weights, traffic)
+        return ModelFacts(self.title, hashes, traffic)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -1,5 +1,6 @@
 """How each engine is launched, and how it tells its version."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from perf.errors import BenchmarkError
+from perf.load import program_name
 from perf.model import Model
 
 PILLION = (sys.executable, "-m", "pillion.api")
@@ -22,6 +24,7 @@ LLAMA_FLAGS = (
     "--parallel {slots} --ctx-size {total_context} --jinja"
 )
 IK_FLAGS = f"{LLAMA_FLAGS} --run-time-repack"
+SETTING = re.compile(r"(PILLION|LLAMA_ARG|GGML|OMP)_(?!.*(KEY|TOKEN$))\w+")  # never a secret
 VERSION_SECONDS = 60
 
 
@@ -38,6 +41,11 @@ class EngineSpec:
     def arguments(self, values: Mapping[str, object]) -> list[str]:
         """Other braces stay as they are, since a flag may hold JSON."""
         return [re.sub(r"\{(\w+)\}", lambda name: str(values.get(name[1], name[0])), flag) for flag in self.flags]
+
+    def shown(self, values: Mapping[str, object]) -> list[str]:
+        """The command for the record, after the options that engines take from the environment."""
+        settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if SETTING.fullmatch(name)]
+        return [*settings, program_name(self.program), *self.arguments(values)]
 
     def version(self) -> str:
         try:

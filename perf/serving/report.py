@@ -16,7 +16,7 @@ def tables(summary: Summary) -> list[Table]:
 
 
 def model_names(summary: Summary) -> str:
-    return " and ".join(dict.fromkeys(str(engine.model) for engine in summary.run.engines))
+    return " and ".join(dict.fromkeys(engine.model.title for engine in summary.run.engines))
 
 
 def comparison(summary: Summary) -> Table:
@@ -111,7 +111,7 @@ def _footprints(summary: Summary) -> Table:
 def setup(summaries: Sequence[Summary]) -> Table:
     runs = [summary.run for summary in summaries]
     rows = dict.fromkeys(
-        (engine.name, engine.version, str(engine.model), next(iter(engine.model.sha256.values()))[:12])
+        (engine.name, engine.version, engine.model.title, next(iter(engine.model.sha256.values()))[:12])
         for run in runs
         for engine in run.engines
     )

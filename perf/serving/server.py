@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import os
 import socket
 import subprocess
 import tempfile
@@ -31,11 +30,6 @@ class LaunchError(Exception):
 def free_port() -> int:
     with socket.create_server((HOST, 0)) as listener:
         return int(listener.getsockname()[1])
-
-
-def default_environment() -> dict[str, str]:
-    """Engines read options from the environment too, where the run folder would not show them."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(("PILLION_", "LLAMA_ARG_"))}
 
 
 class Server:
@@ -87,7 +81,7 @@ def running(command: Sequence[str], port: int, record: LaunchRecord) -> Iterator
     """Yields the server once it is ready, and notes its start-up time and memory in the record."""
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
-        process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=default_environment())
+        process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         server, stopping = Server(process, port, record), threading.Event()
 
         def watch_memory() -> None:

@@ -111,8 +111,7 @@ class Trial:
         values = {"host": client.HOST, "port": port, "threads": self.run.threads, "slots": slots}
         values |= {"context": context, "total_context": context * slots}
         # A run folder is made to be shared, so it names files without their folders.
-        shown = self.engine.arguments(values | {"model": model.name, "state": "STATE"})
-        shown.insert(0, load.program_name(self.engine.program))
+        shown = self.engine.shown(values | {"model": model.name, "state": "STATE"})
         self.run.launches += 1
         record = LaunchRecord(self.run.launches, self.engine.name, self.case, self.round, timed, shown)
         requests: list[RequestRecord] = []

@@ -7,7 +7,7 @@ from perf import load, machine
 from perf.model import Model
 from perf.serving.engines import EngineSpec
 
-MACHINE = machine.Machine("Test CPU", 2, 1 << 30, "Test", None, None, 1, machine.Ceilings(1e10, 1e11, 5e10))
+MACHINE = machine.Machine("Test CPU", 2, 1 << 30, "Test", None, None, 1, machine.Ceilings("test", 1e10, 1e11, 5e10))
 
 
 @pytest.fixture
