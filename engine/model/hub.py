@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, hf_hub_download
+from huggingface_hub import HfApi, constants
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
@@ -20,10 +20,10 @@ class Repository:
     """The newest revision or, when the hub does not answer, the newest one in the cache."""
 
     def __init__(self, name: str, progress: Progress) -> None:
-        self._name, self._progress = name, progress
+        self._name, self._progress, self._api = name, progress, HfApi()
         self._snapshots = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"), "snapshots")
         try:
-            info = HfApi().model_info(name, timeout=_LISTING_SECONDS)
+            info = self._api.model_info(name, timeout=_LISTING_SECONDS)
             self._revision = info.sha or "main"
             self.files = [sibling.rfilename for sibling in info.siblings or []]
         except Exception as error:  # the HTTP client, and so its errors, differ between the library's releases
@@ -37,7 +37,7 @@ class Repository:
         for file in files:
             bar = _reporting_bar(f"Downloading {Path(file).name}", self._progress)
             try:
-                hf_hub_download(self._name, file, revision=self._revision, tqdm_class=bar)
+                self._api.hf_hub_download(self._name, file, revision=self._revision, tqdm_class=bar)
             except Exception as error:
                 raise self._explain(error) from error
         return self._snapshots / self._revision
@@ -47,7 +47,8 @@ class Repository:
             return ModelError(f"{self._name} is gated: accept its terms on the hub, then set HF_TOKEN")
         if isinstance(error, RepositoryNotFoundError):
             return ModelError(f"{self._name} is neither a file nor a hub repository (a private one needs HF_TOKEN)")
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = error.__cause__ or error  # the library wraps it in general advice
+        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
         return ModelError(f"cannot download {self._name} from the hub: {reason}")
 
 
