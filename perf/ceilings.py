@@ -25,6 +25,7 @@ STEP_BYTES = 512
 TILE_PASSES = 400_000
 FOUR_BIT_CODES = 15
 SECONDS_EACH = 0.2
+ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 class Memory(NamedTuple):
@@ -55,6 +56,11 @@ def read_lines(streams: int) -> Body:
 def tile_shape(isa: Isa, integers: bool) -> tuple[int, int]:
     """Vectors by scalars: as many independent sums as the registers hold."""
     return isa.registers // 8, isa.tile_tokens if integers else 6
+
+
+def products_per_unit(isa: Isa, integers: bool) -> int:
+    vectors, scalars = tile_shape(isa, integers)
+    return STEPS * vectors * scalars * isa.lanes * (4 if integers else 1)
 
 
 @kernel
@@ -102,9 +108,8 @@ def measure_ceilings(threads: int) -> Ceilings:
     share = size // threads // OPERAND_BYTES * OPERAND_BYTES
 
     def products(integers: bool) -> float:
-        vectors, scalars = tile_shape(isa, integers)
-        per_unit = STEPS * vectors * scalars * isa.lanes * (4 if integers else 1)
-        return per_unit * _best_rate(entries[multiply_tiles(integers)], memory, threads, TILE_PASSES)
+        units = _best_rate(entries[multiply_tiles(integers)], memory, threads, TILE_PASSES)
+        return units * products_per_unit(isa, integers)
 
     arithmetic = products(True), products(False)
     read = max(_best_rate(entries[read_lines(streams)], memory, threads, share) for streams in STREAMS)
@@ -113,7 +118,7 @@ def measure_ceilings(threads: int) -> Ceilings:
 
 def _best_rate(entry: int, memory: Memory, threads: int, share: int) -> float:
     """Units per second with `share` of them for each thread. A ceiling is the best pass, not the typical one."""
-    run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(entry)
+    run = ENTRY(entry)
     arguments = pack(memory)
     passes: list[float] = []
     with ThreadPoolExecutor(threads) as pool:

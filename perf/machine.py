@@ -2,7 +2,7 @@
 
 import platform
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -63,6 +63,18 @@ def measure_machine(threads: int | None) -> Machine:
         threads=threads,
         ceilings=measure_ceilings(threads),
     )
+
+
+def remeasure(machine: Machine) -> Machine:
+    """Keeps the higher of each ceiling. One that was taken in a slow moment would flatter every share of it."""
+    before, after = machine.ceilings, measure_machine(machine.threads).ceilings
+    ceilings = replace(
+        before,
+        read_bytes=max(before.read_bytes, after.read_bytes),
+        integer_products=max(before.integer_products, after.integer_products),
+        float_products=max(before.float_products, after.float_products),
+    )
+    return replace(machine, ceilings=ceilings)
 
 
 def _processor() -> str:

@@ -11,6 +11,11 @@ class Sitting:
         load.require_quiet_machine()
         self._watch = load.Watch()
         self.machine = machine.measure_machine(threads)
+        self.threads = self.machine.threads
+
+    def final_ceilings(self) -> machine.Ceilings:
+        self.machine = machine.remeasure(self.machine)
+        return self.machine.ceilings
 
     def publish(self, results: object, table: tables.Table, as_json: bool) -> None:
         if disturbance := self._watch.disturbance():

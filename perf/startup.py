@@ -30,7 +30,7 @@ def startup(
     weights = Model(model)
     sitting = Sitting(threads)
     command = [*PILLION, "run", str(weights.path), QUESTION, "--temperature", "0"]
-    command += ["--max-tokens", str(REPLY_TOKENS), "--threads", str(sitting.machine.threads)]
+    command += ["--max-tokens", str(REPLY_TOKENS), "--threads", str(sitting.threads)]
     with tempfile.TemporaryDirectory() as cache:
         first, *warm = (_seconds(command, cache) for _ in range(1 + rounds))
     rows = [

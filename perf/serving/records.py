@@ -115,7 +115,7 @@ class RunFolder:
         self.path = path
         self._bodies: set[str] = set()
 
-    def start(self, run: RunRecord) -> None:
+    def describe(self, run: RunRecord) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / "run.json").write_bytes(TypeAdapter(RunRecord).dump_json(run, indent=1) + b"\n")
         for name in ("launches.jsonl", "requests.jsonl", "prompts.jsonl"):

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -45,7 +46,8 @@ def measure(
     records = [EngineRecord(engine.name, versions[engine.name], engine.model.facts) for engine in engines]
     host = machine.measure_machine(threads)
     folder = RunFolder(out)
-    folder.start(RunRecord(datetime.now(UTC).isoformat(timespec="seconds"), host, records, list(cases), rounds))
+    record = RunRecord(datetime.now(UTC).isoformat(timespec="seconds"), host, records, list(cases), rounds)
+    folder.describe(record)
     # A new seed makes new prompts, which no cache on disk can hold from an earlier run.
     run = Run(folder, host.threads, secrets.randbits(64), programs, cold_turns, request_fields or {})
     for round_number in range(1, rounds + 1):
@@ -54,3 +56,4 @@ def measure(
                 report(f"round {round_number} of {rounds}: {case}: {engine.name}")
                 with contextlib.suppress(LaunchError):  # it is in the folder, and the summary reports it
                     SCENARIOS[case.scenario](Trial(run, engine, case, round_number))
+    folder.describe(replace(record, machine=machine.remeasure(host)))

@@ -9,6 +9,7 @@ import typer
 
 from perf import options
 from perf.errors import BenchmarkError
+from perf.machine import Ceilings
 from perf.model import Model, Traffic
 from perf.prose import PromptWriter
 from perf.sitting import Sitting
@@ -44,10 +45,12 @@ def kernels(
     names = list(FORMATS) if formats == "all" else options.choices(formats, "--formats", list(FORMATS))
     batches = options.numbers(tokens, "--tokens", most=MOST_TOKENS)
     sitting = Sitting(threads)
-    rates = []
+    timings = []
     for name in names:
         matrices = Matrices(name, rows, columns)
-        rates += [matrices.time(batch, sitting.machine, seconds) for batch in batches]
+        timings += [matrices.time(batch, sitting.threads, seconds) for batch in batches]
+    ceilings = sitting.final_ceilings()
+    rates = [timing.against(ceilings) for timing in timings]
     title = f"Matrices of {rows:,} by {columns:,} random weights"
     cells = [[rate.subject, str(rate.tokens), *_rate_cells(rate)] for rate in rates]
     sitting.publish(rates, Table(title, ["Format", "Tokens", *RATE_HEADER], cells), as_json)
@@ -78,7 +81,9 @@ def attention(
         for depth in options.numbers(depths, "--depths", least=0)
     ]
     sitting = Sitting(threads)
-    rates = [time_attention(each, cache_type, shape, sitting.machine, seconds) for each in layers for shape in shapes]
+    timings = [time_attention(each, cache_type, shape, sitting.threads, seconds) for each in layers for shape in shapes]
+    ceilings = sitting.final_ceilings()
+    rates = [timing.against(ceilings) for timing in timings]
     title = f"One layer of attention, {cache_type} cache"
     cells = [[rate.subject, str(rate.tokens), f"{rate.depth:,}", *_rate_cells(rate)] for rate in rates]
     sitting.publish(rates, Table(title, ["Heads", "Tokens", "Depth", *RATE_HEADER], cells), as_json)
@@ -94,6 +99,11 @@ class Speed:
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
     decode_bytes_per_second: float
+
+    def cells(self, ceilings: Ceilings) -> list[str]:
+        read = self.decode_bytes_per_second
+        figures = (self.prefill_tokens_per_second, self.decode_tokens_per_second, read / 1e9)
+        return [f"{self.depth:,}", *map(number, figures), percent(read / ceilings.read_bytes)]
 
 
 def depth(
@@ -116,16 +126,15 @@ def depth(
     sitting = Sitting(threads)
 
     def rate(shape: StepShape) -> float:
-        with Step(weights.graph, layout, shape, sitting.machine.threads, text) as step:
+        with Step(weights.graph, layout, shape, sitting.threads, text) as step:
             return shape.tokens / step.seconds(seconds)
 
-    speeds, cells = [], []
+    speeds = []
     for position in positions:
         prefill, decode = rate(StepShape(tokens, position)), rate(StepShape(1, position))
-        read = decode * traffic.bytes_at(position + 1)
-        speeds.append(Speed(position, prefill, decode, read))
-        share = percent(read / sitting.machine.ceilings.read_bytes)
-        cells.append([f"{position:,}", number(prefill), number(decode), number(read / 1e9), share])
+        speeds.append(Speed(position, prefill, decode, decode * traffic.bytes_at(position + 1)))
+    ceilings = sitting.final_ceilings()
+    cells = [speed.cells(ceilings) for speed in speeds]
     header = ["Depth", f"Prefill of {tokens} (tokens/s)", "Decode (tokens/s)", "GB/s", "Of the ceiling"]
     sitting.publish(speeds, Table(weights.title, header, cells), as_json)
     if plot:
@@ -151,7 +160,7 @@ def profile(
     weights = Model(model)
     layout, text = StateLayout(weights.graph, cache_type), _text(weights)
     sitting = Sitting(threads)
-    with Step(weights.graph, layout, StepShape(tokens, depth, sequences), sitting.machine.threads, text) as step:
+    with Step(weights.graph, layout, StepShape(tokens, depth, sequences), sitting.threads, text) as step:
         whole = step.seconds(seconds)
         parts = dict(sorted(step.profile(seconds).items(), key=lambda part: -part[1]))
     total = sum(parts.values())

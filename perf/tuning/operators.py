@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from perf.errors import BenchmarkError
-from perf.machine import Ceilings, Machine
+from perf.machine import Ceilings
 from perf.synthetic.blocks import random_blocks, unit_values
 from perf.tuning.step import Step, StepShape
 from pillion.engine.graph import Attention, Columns, Embedding, Graph, KeyValues, Linear, Node
@@ -50,11 +50,19 @@ class Work:
     def links(self) -> int:
         return min(math.ceil(min(CHAIN_BYTES / self.bytes, CHAIN_PRODUCTS / self.products)), LONGEST_CHAIN)
 
-    def rate(self, subject: str, shape: StepShape, seconds: float, ceilings: Ceilings) -> Rate:
-        read, multiplied = self.bytes / seconds, self.products / seconds
-        arithmetic = ceilings.integer_products if self.integers else ceilings.float_products
+
+@dataclass(frozen=True)
+class Timing:
+    subject: str
+    shape: StepShape
+    work: Work
+    seconds: float
+
+    def against(self, ceilings: Ceilings) -> Rate:
+        read, multiplied = self.work.bytes / self.seconds, self.work.products / self.seconds
+        arithmetic = ceilings.integer_products if self.work.integers else ceilings.float_products
         share, limit = max((read / ceilings.read_bytes, "bandwidth"), (multiplied / arithmetic, "arithmetic"))
-        return Rate(subject, shape.tokens, shape.depth, seconds, read, multiplied, limit, share)
+        return Rate(self.subject, self.shape.tokens, self.shape.depth, self.seconds, read, multiplied, limit, share)
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ class Matrices:
         self._blocks = random_blocks(GGMLQuantizationType[format_name], DISTINCT_BLOCKS, spread, _random())
         self._made: list[Tensor] = []
 
-    def time(self, tokens: int, machine: Machine, budget: float) -> Rate:
+    def time(self, tokens: int, threads: int, budget: float) -> Timing:
         values = self._rows * self._columns
         integers = isinstance(FORMATS[self._format], CodedFormat)
         work = Work(values // self._unit * self._blocks.shape[1], values * tokens, integers)
@@ -88,8 +96,7 @@ class Matrices:
         for matrix in self._first(work.links):
             node = Linear(node, matrix)
         shape = StepShape(tokens, outputs=tokens)
-        seconds = _link_seconds(node, work, shape, "f16", machine.threads, budget)
-        return work.rate(self._format, shape, seconds, machine.ceilings)
+        return Timing(self._format, shape, work, _link_seconds(node, work, shape, "f16", threads, budget))
 
     def _first(self, count: int) -> list[Tensor]:
         random = _random()
@@ -100,7 +107,7 @@ class Matrices:
         return self._made[:count]
 
 
-def time_attention(heads: Heads, cache_type: CacheType, shape: StepShape, machine: Machine, budget: float) -> Rate:
+def time_attention(heads: Heads, cache_type: CacheType, shape: StepShape, threads: int, budget: float) -> Timing:
     position_bytes = 2 * heads.stored * plane_bytes(heads.size, cache_type) / PAGE_TOKENS
     # A query meets the context and the new tokens up to itself, once for the scores and once for the values.
     pairs = shape.tokens * (shape.depth + (shape.tokens + 1) / 2)
@@ -109,8 +116,7 @@ def time_attention(heads: Heads, cache_type: CacheType, shape: StepShape, machin
     stored = Columns(node, 0, heads.stored * heads.size)
     for _ in range(work.links):
         node = Attention(node, KeyValues(stored, stored, heads.stored), scale=1 / heads.size)
-    seconds = _link_seconds(node, work, shape, cache_type, machine.threads, budget)
-    return work.rate(str(heads), shape, seconds, machine.ceilings)
+    return Timing(str(heads), shape, work, _link_seconds(node, work, shape, cache_type, threads, budget))
 
 
 def _link_seconds(last: Node, work: Work, shape: StepShape, cache: CacheType, threads: int, budget: float) -> float:
