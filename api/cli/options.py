@@ -1,126 +1,134 @@
-"""The options that several commands take, each declared once. Second spellings are llama-server's."""
+"""The options that several commands take, each declared once. Second spellings are llama-server's.
+
+An option is named after the field of `Settings`, `Options` or `Conversation` that it sets.
+"""
 
 import gc
 import json
-from dataclasses import asdict, dataclass
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
-import typer
+from click import BadParameter, Choice, Context, File, FloatRange, IntRange, Option, Parameter
 
 from pillion.api.cli.terminal import progress_display
-from pillion.engine import Conversation, Options, SettingError, Settings
+from pillion.engine import Conversation, Options, Settings
 
 if TYPE_CHECKING:
     from pillion.engine import Engine
 
-MODEL_HELP = "A GGUF file, a hub name such as owner/repo:Q4_K_M, or a safetensors folder."
-
-engine_option = partial(typer.Option, rich_help_panel="Engine")
-reply_option = partial(typer.Option, rich_help_panel="Replies")
-
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
-AsJson = Annotated[bool, typer.Option("--json", envvar="PILLION_JSON", help="Print JSON.")]
-CacheType = Annotated[Literal["f16", "q8_0"], engine_option("--cache-type", "-ctk", help="Precision of the KV cache.")]
+Target = TypeVar("Target", Settings, Options, Conversation)
 
 
-@dataclass(frozen=True)
-class EngineFlags:
-    threads: Annotated[
-        int | None, engine_option("--threads", "-t", show_default="one per core", help="CPU threads.")
-    ] = None
-    context: Annotated[
-        int | None,
-        engine_option(
-            "--context", "--ctx-size", "-c", show_default="what fits, up to 32768", help="Tokens per request."
-        ),
-    ] = None
-    memory: Annotated[
-        str | None, engine_option(metavar="SIZE", help="One budget for weights, cache and workspace, such as 8g.")
-    ] = None
-    device: Annotated[str, engine_option(metavar="auto|cpu|vulkan[:N]", help="Where the model runs.")] = Settings.device
-    cache_type: CacheType = Settings.cache_type
-    chat_template_file: Annotated[
-        Path | None, engine_option(exists=True, dir_okay=False, help="A Jinja chat template, in place of the model's.")
-    ] = None
-
-    def settings(self, **others: Any) -> Settings:
-        template = self.chat_template_file
-        return Settings(
-            # llama-server spells "choose for me" as `-t -1` and `-c 0`.
-            threads=None if self.threads == -1 else self.threads,
-            context=self.context or None,
-            memory=self.memory,
-            device=self.device,
-            cache_type=self.cache_type,
-            chat_template=template.read_text(encoding="utf-8-sig", errors="replace") if template else None,
-            **others,
-        )
+def from_flags(target: type[Target], flags: Mapping[str, Any], **others: Any) -> Target:
+    given = {field.name: flags[field.name] for field in fields(target) if flags.get(field.name) is not None}
+    return target(**given, **others)
 
 
-@dataclass(frozen=True)
-class ReplyFlags:
-    """How `run` answers, and how `serve` answers a request that does not say."""
-
-    max_tokens: Annotated[
-        int | None, reply_option("--max-tokens", "--n-predict", "-n", min=-1, help="The longest reply.")
-    ] = None
-    temperature: Annotated[
-        float, reply_option("--temperature", "--temp", min=0, help="0 always takes the likeliest token.")
-    ] = Options.temperature
-    top_k: Annotated[int, reply_option(help="Sample from this many tokens; 0 is all.")] = Options.top_k
-    top_p: Annotated[float, reply_option(min=0, max=1, help="Sample from this much probability.")] = Options.top_p
-    min_p: Annotated[float, reply_option(min=0, max=1, help="Skip tokens below this share of the likeliest.")] = (
-        Options.min_p
-    )
-    repeat_penalty: Annotated[float, reply_option(help="Above 1 discourages recent tokens.")] = Options.repeat_penalty
-    presence_penalty: Annotated[float, reply_option(help="Above 0 discourages tokens already used.")] = (
-        Options.presence_penalty
-    )
-    seed: Annotated[int | None, reply_option(help="Makes sampling repeatable.")] = None
-
-    def options(self) -> Options:
-        given = asdict(self)
-        for name in ("max_tokens", "seed"):
-            if given[name] == -1:  # llama-server's "none"
-                del given[name]
-        return Options(**given)
+def unset_at(sentinel: int) -> Callable[[Context, Parameter, int | None], int | None]:
+    """llama-server's flags spell "no limit" and "choose for me" as a number."""
+    return lambda context, option, value: None if value == sentinel else value
 
 
-@dataclass(frozen=True)
-class ChatFlags:
-    thinking: Annotated[
-        Literal["auto", "on", "off"],
-        reply_option(
-            "--thinking", "--reasoning", help="Whether a reasoning model thinks; auto leaves it to the model."
-        ),
-    ] = "auto"
-    thinking_budget: Annotated[
-        int | None, reply_option("--thinking-budget", "--reasoning-budget", min=-1, help="The most tokens of thinking.")
-    ] = None
-    chat_template_kwargs: Annotated[
-        str | None, reply_option(metavar="JSON", help="Variables for the chat template.")
-    ] = None
+def _file_text(context: Context, option: Parameter, file: TextIO | None) -> str | None:
+    return file.read() if file else None
 
-    def defaults(self) -> Conversation:
-        """A conversation with these settings and no messages yet."""
-        off = self.thinking == "off" or self.thinking_budget == 0
-        return Conversation(
-            (),
-            thinking=False if off else True if self.thinking == "on" else None,
-            thinking_budget=self.thinking_budget if (self.thinking_budget or 0) > 0 else None,
-            template_arguments=self._template_arguments(),
-        )
 
-    def _template_arguments(self) -> dict[str, Any]:
-        try:
-            arguments = json.loads(self.chat_template_kwargs or "{}")
-        except ValueError as error:
-            raise SettingError(f"--chat-template-kwargs is not valid JSON: {error}") from None
-        if not isinstance(arguments, dict):
-            raise SettingError("--chat-template-kwargs must be a JSON object")
-        return arguments
+def _switch(context: Context, option: Parameter, value: str) -> bool | None:
+    return None if value == "auto" else value == "on"
+
+
+def _json_object(context: Context, option: Parameter, text: str | None) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except ValueError as error:
+        raise BadParameter(f"not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise BadParameter("not a JSON object")
+    return value
+
+
+JSON = Option(["as_json", "--json"], is_flag=True, envvar="PILLION_JSON", help="Print JSON.")
+CACHE_TYPE = Option(
+    ["--cache-type", "-ctk"],
+    type=Choice(["f16", "q8_0"]),
+    default=Settings.cache_type,
+    help="The KV cache's precision.",
+)
+ENGINE = (
+    Option(["--threads", "-t"], type=int, callback=unset_at(-1), help="CPU threads; one per core by default."),
+    Option(
+        ["--context", "--ctx-size", "-c"],
+        type=int,
+        callback=unset_at(0),
+        help="Tokens per request; by default what fits, up to 32768.",
+    ),
+    Option(["--memory"], metavar="SIZE", help="One budget for weights, cache and workspace, such as 8g."),
+    Option(["--device"], metavar="auto|cpu|vulkan[:N]", default=Settings.device, help="Where the model runs."),
+    CACHE_TYPE,
+    Option(
+        ["chat_template", "--chat-template-file"],
+        type=File(encoding="utf-8-sig", errors="replace"),
+        envvar="PILLION_CHAT_TEMPLATE_FILE",
+        callback=_file_text,
+        help="A Jinja chat template, in place of the model's.",
+    ),
+)
+REPLIES = (
+    Option(
+        ["--max-tokens", "--n-predict", "-n"],
+        type=IntRange(-1),
+        metavar="TOKENS",
+        callback=unset_at(-1),
+        help="The longest reply.",
+    ),
+    Option(
+        ["--temperature", "--temp"],
+        type=FloatRange(0),
+        metavar="FLOAT",
+        default=Options.temperature,
+        help="0 always takes the likeliest token.",
+    ),
+    Option(["--top-k"], default=Options.top_k, help="Sample from this many tokens; 0 is all."),
+    Option(
+        ["--top-p"],
+        type=FloatRange(0, 1),
+        metavar="FLOAT",
+        default=Options.top_p,
+        help="Sample from this much probability.",
+    ),
+    Option(
+        ["--min-p"],
+        type=FloatRange(0, 1),
+        metavar="FLOAT",
+        default=Options.min_p,
+        help="Skip tokens below this share of the likeliest.",
+    ),
+    Option(["--repeat-penalty"], default=Options.repeat_penalty, help="Above 1 discourages recent tokens."),
+    Option(["--presence-penalty"], default=Options.presence_penalty, help="Above 0 discourages tokens already used."),
+    Option(["--seed"], type=int, callback=unset_at(-1), help="Makes sampling repeatable."),
+    Option(
+        ["--thinking", "--reasoning"],
+        type=Choice(["auto", "on", "off"]),
+        default="auto",
+        callback=_switch,
+        help="Whether a reasoning model thinks.",
+    ),
+    Option(
+        ["--thinking-budget", "--reasoning-budget"],
+        type=IntRange(-1),
+        metavar="TOKENS",
+        callback=unset_at(-1),
+        help="The most tokens of thinking.",
+    ),
+    Option(
+        ["template_arguments", "--chat-template-kwargs"],
+        metavar="JSON",
+        envvar="PILLION_CHAT_TEMPLATE_KWARGS",
+        callback=_json_object,
+        help="Variables for the chat template.",
+    ),
+)
 
 
 def load_engine(model: str, settings: Settings) -> "Engine":

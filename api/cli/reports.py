@@ -2,21 +2,23 @@
 
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Literal
 
-import typer
+import click
 
 from pillion import engine
-from pillion.api.cli.options import AsJson, CacheType, Model
+from pillion.api.cli.options import CACHE_TYPE, JSON
 from pillion.api.cli.terminal import harmless, progress_display, read_input, show
-from pillion.engine import Settings, format_size
+from pillion.engine import format_size
 
 if TYPE_CHECKING:
     from pillion.engine import ModelSummary
 
 
-def inspect(model: Model, cache_type: CacheType = Settings.cache_type, as_json: AsJson = False) -> None:
-    """Show a model's architecture, its tensor types, and what one token costs."""
+@click.command(params=[CACHE_TYPE, JSON])
+@click.argument("model")
+def inspect(model: str, cache_type: Literal["f16", "q8_0"], as_json: bool) -> None:
+    """Show a model's tensor types and what one token costs."""
     with progress_display() as progress:
         summary = engine.inspect_model(model, cache_type=cache_type, progress=progress)
     if as_json:
@@ -25,12 +27,12 @@ def inspect(model: Model, cache_type: CacheType = Settings.cache_type, as_json: 
         _print_summary(summary)
 
 
-def tokenize(
-    model: Model,
-    no_bos: Annotated[bool, typer.Option("--no-bos", help="Add no beginning-of-text token.")] = False,
-    no_special: Annotated[bool, typer.Option("--no-special", help="Treat special tokens' spellings as text.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
-) -> None:
+@click.command()
+@click.argument("model")
+@click.option("--no-bos", is_flag=True, help="Add no beginning-of-text token.")
+@click.option("--no-special", is_flag=True, help="Treat the spellings of special tokens as text.")
+@click.option("--json", is_flag=True, expose_value=False, help="Print JSON, as it does anyway.")
+def tokenize(model: str, no_bos: bool, no_special: bool) -> None:
     """Print the token ids of standard input as a JSON list."""
     text = read_input(newline="")
     with progress_display() as progress:

@@ -4,14 +4,14 @@ import contextlib
 import json
 import sys
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from pillion.api.cli.options import AsJson, ChatFlags, EngineFlags, Model, ReplyFlags, load_engine
+from pillion.api.cli.options import ENGINE, JSON, REPLIES, from_flags, load_engine
 from pillion.api.cli.terminal import note, read_input, show, show_aside
 from pillion.api.statistics import describe
-from pillion.engine import Conversation, Options, RequestError
+from pillion.engine import Conversation, Options, RequestError, Settings
 
 if TYPE_CHECKING:
     from pillion.engine import Engine, Reply
@@ -20,30 +20,24 @@ CHAT_HELP = '/clear starts afresh, /exit or Ctrl-D leaves, Ctrl-C stops an answe
 FENCE = '"""'
 
 
-def run(
-    model: Model,
-    prompt: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="Piped input follows it. With neither, a chat starts.")
-    ] = None,
-    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
-    raw: Annotated[
-        bool, typer.Option("--raw", help="Continue the prompt as it stands, with no chat template.")
-    ] = False,
-    as_json: AsJson = False,
-    *,
-    reply_flags: ReplyFlags,
-    chat_flags: ChatFlags,
-    engine_flags: EngineFlags,
-) -> None:
-    """Stream one answer to standard output, or chat."""
+@click.command(params=[*REPLIES, *ENGINE, JSON])
+@click.argument("model")
+@click.argument("prompt", required=False)
+@click.option("--system", help="The system prompt.")
+@click.option("--raw", is_flag=True, help="Continue the prompt as it stands, with no chat template.")
+def run(model: str, prompt: str | None, system: str | None, raw: bool, as_json: bool, **flags: Any) -> None:
+    """Stream one answer, or chat.
+
+    Piped input follows PROMPT. With neither, a chat starts.
+    """
     if raw and system:
-        raise RequestError("--system needs the chat template, which --raw turns off")
-    settings = engine_flags.settings(parallel=1)
-    opening = replace(chat_flags.defaults(), messages=[{"role": "system", "content": system}] if system else [])
+        raise click.UsageError("--system needs the chat template, which --raw turns off")
+    settings = from_flags(Settings, flags, parallel=1)
+    opening = from_flags(Conversation, flags, messages=[{"role": "system", "content": system}] if system else [])
     chatting = prompt is None and sys.stdin.isatty()
     question = None if chatting else _question(prompt)
     with load_engine(model, settings) as engine:
-        session = Session(engine, reply_flags.options(), None if raw else opening, as_json)
+        session = Session(engine, from_flags(Options, flags), None if raw else opening, as_json)
         if question is None:
             _chat(session)
         else:

@@ -4,131 +4,108 @@ import logging
 import secrets
 import signal
 import time
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
+from click import Option
 
-from pillion.api.cli.options import MODEL_HELP, ChatFlags, EngineFlags, ReplyFlags, load_engine
+from pillion.api.cli.options import ENGINE, REPLIES, from_flags, load_engine, unset_at
 from pillion.api.cli.terminal import note
-from pillion.engine import SettingError, Settings
+from pillion.engine import Conversation, Options, Settings
 
 if TYPE_CHECKING:
     from pillion.engine import Engine
 
 DRAIN_SECONDS = 30
 
-access_option = partial(typer.Option, rich_help_panel="Access")
-state_option = partial(typer.Option, rich_help_panel="Snapshots")
-ignored_option = partial(typer.Option, hidden=True, allow_from_autoenv=False)
+SERVING = (
+    Option(["--model", "-m", "--hf-repo", "-hf"], metavar="MODEL", help="MODEL, as an option."),
+    Option(["--alias", "-a"], help="The model's name in replies."),
+    Option(["--host"], default="127.0.0.1", help="The address to listen on. Any but loopback needs a key."),
+    Option(["--port"], type=click.IntRange(0, 65535), default=8080, metavar="PORT", help="0 picks a free one."),
+    Option(["--api-key"], metavar="KEY", help="The key that clients must send, or several with commas between."),
+    Option(["--allow-host"], metavar="NAME", multiple=True, help="Another name that clients call this server by."),
+    Option(["--allow-origin"], metavar="ORIGIN", multiple=True, help="A web origin whose pages may call this server."),
+    Option(["--parallel", "-np"], default=Settings.parallel, callback=unset_at(-1), help="Requests that run at once."),
+    Option(["--queue"], default=Settings.queue, help="Requests that may wait; more get a 429."),
+)
+SNAPSHOTS = (
+    Option(
+        ["--state-dir", "--slot-save-path"],
+        type=click.Path(file_okay=False),
+        help="Where snapshots go; the user's state folder by default.",
+    ),
+    Option(["--auto-snapshots/--no-auto-snapshots"], default=True, help="Keep valuable prompts on disk."),
+    Option(["--state-size"], metavar="SIZE", default=Settings.state_size, help="Cap on automatic snapshots."),
+    Option(["--state-days"], type=float, default=Settings.state_days, help="When unused automatic snapshots expire."),
+    Option(
+        ["--state-daily-writes"], metavar="SIZE", default=Settings.state_daily_writes, help="Cap on a day's writes."
+    ),
+    Option(["--snapshot-quota"], metavar="SIZE", default=Settings.snapshot_quota, help="Cap on named snapshots."),
+)
+# llama-server's flags for what Pillion always does or decides by itself, so that a copied command line still works.
+IGNORED_VALUES = (
+    "--n-gpu-layers --gpu-layers -ngl",
+    "--flash-attn -fa",
+    "--batch-size -b",
+    "--ubatch-size -ub",
+    "--threads-batch -tb",
+    "--cache-type-v -ctv",
+    "--cache-reuse",
+)
+IGNORED_SWITCHES = ("--jinja", "--metrics", "--slots", "--cont-batching -cb", "--mlock", "--no-mmap")
+IGNORED = (
+    *(Option(names.split(), is_flag=False, flag_value="on", hidden=True) for names in IGNORED_VALUES),
+    *(Option(names.split(), is_flag=True, hidden=True) for names in IGNORED_SWITCHES),
+)
 
 
-@dataclass(frozen=True)
-class AccessFlags:
-    host: Annotated[str, access_option(help="The address to listen on. Any but loopback needs a key.")] = "127.0.0.1"
-    port: Annotated[int, access_option(min=0, max=65535, help="0 picks a free one.")] = 8080
-    api_key: Annotated[
-        str | None, access_option(metavar="KEY", help="The key that clients must send, or several with commas between.")
-    ] = None
-    allow_host: Annotated[
-        list[str] | None, access_option(metavar="NAME", help="Another name that clients call this server by, or *.")
-    ] = None
-    allow_origin: Annotated[
-        list[str] | None, access_option(metavar="ORIGIN", help="A web origin whose pages may call this server, or *.")
-    ] = None
+@click.command(params=[*SERVING, *ENGINE, *SNAPSHOTS, *REPLIES, *IGNORED])
+@click.argument("model_argument", metavar="MODEL", required=False)
+def serve(model_argument: str | None, model: str | None, host: str, port: int, **flags: Any) -> None:
+    """Serve the HTTP APIs and a chat page.
 
-    def keys(self, exposed: bool) -> list[str]:
-        keys = [key.strip() for key in (self.api_key or "").split(",") if key.strip()]
-        if self.api_key is not None and not keys:
-            raise SettingError("--api-key is empty")
-        if exposed and not keys:
-            keys = [secrets.token_urlsafe(24)]
-            note(f"{self.host} is open to the network, so clients need a key (--api-key sets your own).")
-            note(f"API key: {keys[0]}")
-        return keys
-
-
-@dataclass(frozen=True)
-class StateFlags:
-    state_dir: Annotated[
-        Path | None,
-        state_option("--state-dir", "--slot-save-path", show_default="the user's state folder", help="Where they go."),
-    ] = None
-    auto_snapshots: Annotated[bool, state_option(help="Keep valuable prompts on disk, for a warm restart.")] = True
-    state_size: Annotated[str, state_option(metavar="SIZE", help="Cap on automatic ones.")] = str(Settings.state_size)
-    state_days: Annotated[float, state_option(help="When unused automatic ones expire.")] = Settings.state_days
-    state_daily_writes: Annotated[str, state_option(metavar="SIZE", help="Cap on automatic writes in a day.")] = str(
-        Settings.state_daily_writes
-    )
-    snapshot_quota: Annotated[str, state_option(metavar="SIZE", help="Cap on named ones.")] = str(
-        Settings.snapshot_quota
-    )
-
-
-@dataclass(frozen=True)
-class IgnoredFlags:
-    """llama-server's flags for what Pillion always does or decides by itself. A copied command line still works."""
-
-    n_gpu_layers: Annotated[str | None, ignored_option("--n-gpu-layers", "--gpu-layers", "-ngl")] = None
-    flash_attn: Annotated[str | None, ignored_option("--flash-attn", "-fa")] = None
-    batch_size: Annotated[str | None, ignored_option("--batch-size", "-b")] = None
-    ubatch_size: Annotated[str | None, ignored_option("--ubatch-size", "-ub")] = None
-    threads_batch: Annotated[str | None, ignored_option("--threads-batch", "-tb")] = None
-    cache_type_v: Annotated[str | None, ignored_option("--cache-type-v", "-ctv")] = None
-    cache_reuse: Annotated[str | None, ignored_option("--cache-reuse")] = None
-    jinja: Annotated[bool, ignored_option("--jinja")] = False
-    metrics: Annotated[bool, ignored_option("--metrics")] = False
-    slots: Annotated[bool, ignored_option("--slots")] = False
-    cont_batching: Annotated[bool, ignored_option("--cont-batching", "-cb")] = False
-    mlock: Annotated[bool, ignored_option("--mlock")] = False
-    no_mmap: Annotated[bool, ignored_option("--no-mmap")] = False
-
-    def report(self) -> None:
-        if given := [f"--{name.replace('_', '-')}" for name, value in asdict(self).items() if value]:
-            note(f"These llama-server flags have no effect here: {', '.join(given)}")
-
-
-def serve(
-    model_argument: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
-    model: Annotated[
-        str | None, typer.Option("--model", "-m", "--hf-repo", "-hf", metavar="MODEL", help="MODEL, as an option.")
-    ] = None,
-    alias: Annotated[str | None, typer.Option("--alias", "-a", help="The model's name in replies.")] = None,
-    parallel: Annotated[int, typer.Option("--parallel", "-np", help="Requests that run at once.")] = Settings.parallel,
-    queue: Annotated[int, typer.Option(help="Requests that may wait; more get a 429.")] = Settings.queue,
-    *,
-    access: AccessFlags,
-    engine_flags: EngineFlags,
-    state_flags: StateFlags,
-    reply_flags: ReplyFlags,
-    chat_flags: ChatFlags,
-    ignored: IgnoredFlags,
-) -> None:
-    """Serve the OpenAI, Anthropic and llama-server APIs, and a chat page."""
+    It speaks the OpenAI, Anthropic and llama-server APIs. The options for sampling and thinking are the defaults
+    for requests that do not set them.
+    """
     from pillion.api.server.app import create_app
     from pillion.api.server.guards import Guards
     from pillion.api.server.listener import Listener, is_exposed, listen, url_of
     from pillion.api.wire.service import Service
 
     if not (model := model_argument or model):
-        raise SettingError("name the model to serve: pillion serve MODEL")
-    parallel = Settings.parallel if parallel == -1 else parallel
-    settings = engine_flags.settings(parallel=parallel, queue=queue, **asdict(state_flags))
-    service = Service(alias, reply_flags.options(), chat_flags.defaults())
-    ignored.report()
-    listening = listen(access.host, access.port)
-    exposed = is_exposed(listening)
-    guards = Guards(access.keys(exposed), [access.host, *(access.allow_host or ())], access.allow_origin or (), exposed)
-    _start_log()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with Listener(create_app(service, guards), listening, guards, settings):
-        note(f"Listening on {url_of(listening)}")
-        with load_engine(model, settings) as engine:
-            service.loaded = engine
-            _serve_until_interrupted(engine)
+        raise click.UsageError("Missing argument 'MODEL'.")
+    settings = from_flags(Settings, flags)
+    service = Service(flags["alias"], from_flags(Options, flags), from_flags(Conversation, flags, messages=()))
+    _note_ignored(flags)
+    with listen(host, port) as listening:
+        exposed = is_exposed(listening)
+        guards = Guards(_keys(flags["api_key"], exposed), [host, *flags["allow_host"]], flags["allow_origin"], exposed)
+        _start_log()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with Listener(create_app(service, guards), listening, guards, settings):
+            note(f"Listening on {url_of(listening)}")
+            with load_engine(model, settings) as engine:
+                service.loaded = engine
+                _serve_until_interrupted(engine)
+
+
+def _note_ignored(flags: Mapping[str, Any]) -> None:
+    if given := [option.opts[0] for option in IGNORED if flags[str(option.name)]]:
+        note(f"These llama-server flags have no effect here: {', '.join(given)}")
+
+
+def _keys(given: str | None, exposed: bool) -> list[str]:
+    keys = [key.strip() for key in (given or "").split(",") if key.strip()]
+    if given is not None and not keys:
+        raise click.UsageError("--api-key is empty")
+    if exposed and not keys:
+        keys = [secrets.token_urlsafe(24)]
+        note("This address is open to the network, so clients need a key. --api-key sets your own.")
+        note(f"API key: {keys[0]}")
+    return keys
 
 
 def _start_log() -> None:

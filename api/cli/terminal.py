@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from pillion.engine import RequestError
 
@@ -42,7 +42,7 @@ def show(text: str) -> None:
 def show_aside(text: str) -> None:
     """For what accompanies an answer, such as reasoning and statistics."""
     if text:
-        typer.secho(harmless(text), err=True, nl=False, dim=True)
+        click.secho(harmless(text), err=True, nl=False, dim=True)
 
 
 def note(line: str) -> None:

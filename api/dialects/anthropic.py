@@ -14,7 +14,7 @@ from pillion.api.wire.routing import Router
 from pillion.api.wire.sampling import ResponseFormat, SamplingFields
 from pillion.api.wire.service import Service
 from pillion.api.wire.thinking import ThinkingFields
-from pillion.api.wire.tools import function_tool, tool_call
+from pillion.api.wire.tools import Function, tool_call
 from pillion.engine import Conversation, Options, Outcome, Reply
 
 ERROR_TYPES = {
@@ -70,11 +70,9 @@ class Turn(Body):
     content: str | list[ContentBlock]
 
 
-class CustomTool(Body):
+class CustomTool(Function):
     type: str = "custom"
-    name: str
-    description: str | None = None
-    input_schema: Json | None = None
+    parameters: Json | None = Field(default=None, alias="input_schema")
 
 
 class ToolChoice(Body):
@@ -95,6 +93,13 @@ class MessagesInput(ThinkingFields):
     tools: list[CustomTool] = Field(default=[], fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
 
+    def renames(self) -> dict[str, str]:
+        names = super().renames()
+        for index in range(len(self.tools)):
+            names[f"tools[{index}].function.parameters"] = f"tools[{index}].input_schema"
+            names[f"tools[{index}].function"] = f"tools[{index}]"
+        return names
+
     def to_conversation(self, service: Service) -> Conversation:
         messages = [{"role": "system", "content": _text_parts(self.system, "system")}] if self.system else []
         for index, turn in enumerate(self.messages):
@@ -106,7 +111,7 @@ class MessagesInput(ThinkingFields):
         return self.conversation_from(
             service.chat,
             messages,
-            tools=[function_tool(tool.name, tool.description, tool.input_schema) for tool in self.tools],
+            tools=[tool.as_tool() for tool in self.tools],
             tool_choice={"any": "required", "tool": {"name": choice.name}}.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
         )
@@ -131,7 +136,7 @@ def _chat_messages(turn: Turn, field: str) -> list[Json]:
         if block.type == "tool_result":
             content = _text_parts(block.content, field)
             if block.is_error:
-                content.insert(0, {"type": "text", "text": "Error: "})
+                content.insert(0, {"type": "text", "text": "Error:"})
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
         elif block.type == "tool_use":
             message.setdefault("tool_calls", []).append(tool_call(block.id, block.name, block.input))

@@ -14,7 +14,7 @@ from pillion.api.wire.routing import Router
 from pillion.api.wire.sampling import Alternatives, Choices, SamplingFields
 from pillion.api.wire.service import Service
 from pillion.api.wire.thinking import ThinkingFields
-from pillion.api.wire.tools import Function, function_tool, tool_call
+from pillion.api.wire.tools import Function, tool_call
 from pillion.engine import Conversation, Delta, Outcome, Reply, ToolCallDelta
 
 router = Router("OpenAI chat completions", openai.error_body)
@@ -89,7 +89,7 @@ class ChatInput(ThinkingFields):
         return self.conversation_from(
             service.chat,
             [message.model_dump(exclude_none=True) for message in self.messages],
-            tools=[function_tool(function.name, function.description, function.parameters) for function in functions],
+            tools=[function.as_tool() for function in functions],
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls,
         )

@@ -72,7 +72,7 @@ class OutputItem:
         return str(arguments.get(CUSTOM_ARGUMENT, ""))
 
     def part(self) -> Json:
-        part = {"type": self.stem, "text": self.text}
+        part: Json = {"type": self.stem, "text": self.text}
         return {**part, "annotations": []} if self.type == "message" else part
 
     def document(self, status: str) -> Json:

@@ -8,7 +8,7 @@ from pillion.api.wire.bodies import Body, Json
 from pillion.api.wire.problems import unsupported
 from pillion.api.wire.service import Service
 from pillion.api.wire.thinking import ThinkingFields
-from pillion.api.wire.tools import function_tool, tool_call
+from pillion.api.wire.tools import Function, tool_call
 from pillion.engine import Conversation, RequestError
 
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
@@ -43,25 +43,23 @@ class InputFormat(Body):
     definition: str = ""
 
 
-class ResponsesTool(Body):
+class ResponsesTool(Function):
     """A `function`, or a `custom` tool, which takes free text."""
 
     type: str = "function"
     name: str = ""
     namespace: str | None = None
-    description: str | None = None
-    parameters: Json | None = None
     format: InputFormat | None = None
 
     def as_function(self, name: str) -> Json:
         """Chat templates know only functions, so a custom tool becomes one with a single string argument."""
         if self.type == "function":
-            return function_tool(name, self.description, self.parameters)
+            return self.model_copy(update={"name": name}).as_tool()
         text = {"type": "string"}
         if self.format and self.format.type == "grammar":
             text["description"] = f"Text that matches this {self.format.syntax} grammar:\n{self.format.definition}"
         parameters = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
-        return function_tool(name, self.description, parameters)
+        return Function(name=name, description=self.description, parameters=parameters, strict=True).as_tool()
 
 
 class ToolGroup(ResponsesTool):
@@ -96,6 +94,11 @@ class ResponsesInput(ThinkingFields):
                 elif not tool.type.startswith(LEFT_OUT_TOOLS):
                     raise unsupported(f"the built-in tool {tool.type!r}", f"tools[{index}]")
         return found
+
+    def renames(self) -> dict[str, str]:
+        """Namespaces shift the tools' positions, so a tool at fault is named and not numbered."""
+        tools = {f"tools[{index}].function": f"tools[{name!r}]" for index, name in enumerate(self.callable_tools())}
+        return super().renames() | tools | {"messages": "input"}
 
     def to_conversation(self, service: Service) -> Conversation:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []

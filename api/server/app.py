@@ -21,6 +21,7 @@ from pillion.api.wire.bodies import read_body
 from pillion.api.wire.problems import problem_of
 from pillion.api.wire.routing import ErrorFormat, Route
 from pillion.api.wire.service import Service, started_replies
+from pillion.engine import RequestError
 
 ROUTERS = (
     openai_chat.router,
@@ -77,8 +78,12 @@ def create_app(service: Service, guards: Guards) -> Flask:
 
 def _view(service: Service, route: Route) -> Callable[..., Any]:
     def view(**variables: Any) -> Any:
-        if route.body:
-            variables["body"] = read_body(route.body)
-        return route.handler(service, **variables)
+        if route.body is None:
+            return route.handler(service, **variables)
+        body = read_body(route.body)
+        try:
+            return route.handler(service, body=body, **variables)
+        except RequestError as error:
+            raise body.reworded(error) from None
 
     return view

@@ -25,6 +25,16 @@ class Body(BaseModel):
         """Clients send null for a field that they mean to leave out."""
         return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
+    def renames(self) -> dict[str, str]:
+        """The engine's names for parts of this request, and what the client called them."""
+        return {}
+
+    def reworded(self, error: RequestError) -> RequestError:
+        for ours, theirs in self.renames().items():
+            if error.field and error.field.startswith(ours):
+                return RequestError(str(error).replace(ours, theirs, 1), error.field.replace(ours, theirs, 1))
+        return error
+
 
 BodyT = TypeVar("BodyT", bound=Body)
 

@@ -109,6 +109,9 @@ class SamplingFields(Body, extra="allow"):
         found["regex"] = Constraint("regex", self.regex) if self.regex else None
         return {name: constraint for name, constraint in found.items() if constraint}
 
+    def renames(self) -> dict[str, str]:
+        return super().renames() | {"constraint": next(iter(self.constraints()), "constraint")}
+
     def _constraint(self) -> Constraint | None:
         constraints = self.constraints()
         if len(constraints) > 1:

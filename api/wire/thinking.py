@@ -10,7 +10,7 @@ from pillion.engine import Conversation
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-# A local model has no effort setting, so the lower efforts are budgets in tokens. The others have no limit.
+# A local model has no effort setting, so the lower efforts are budgets in tokens. The others only turn thinking on.
 EFFORT_BUDGETS = {"none": 0, "minimal": 0, "low": 1024, "medium": 4096}
 BUDGET_NAMES = AliasChoices(
     "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget", "reasoning_budget_tokens"
@@ -44,9 +44,7 @@ class ThinkingFields(Body):
     think: bool | Effort | None = None
     enable_thinking: bool | None = None
     reasoning_effort: Effort | None = None
-    thinking_budget: int | None = Field(
-        default=None, validation_alias=BUDGET_NAMES, description="Tokens; -1 is no limit."
-    )
+    thinking_budget: int | None = Field(default=None, validation_alias=BUDGET_NAMES, description="Negative is ignored.")
     chat_template_kwargs: TemplateArguments = TemplateArguments()
 
     def conversation_from(self, defaults: Conversation, messages: list[Json], **fields: Any) -> Conversation:
@@ -54,8 +52,8 @@ class ThinkingFields(Body):
         switches, budgets = self._wishes()
         if switches or budgets:
             fields["thinking"] = all(switches) and 0 not in budgets
-        if budgets:
-            fields["thinking_budget"] = min((budget for budget in budgets if budget > 0), default=None)
+            # A default budget of 0 is the server's way to say "off", which this request has overruled.
+            fields["thinking_budget"] = min(budgets, default=defaults.thinking_budget or None)
         arguments = {**defaults.template_arguments, **self.chat_template_kwargs.model_dump(exclude_none=True)}
         return replace(defaults, messages=messages, template_arguments=arguments, **fields)
 
@@ -69,6 +67,6 @@ class ThinkingFields(Body):
         for nested in (self.thinking, self.reasoning):
             if isinstance(nested, Thinking):
                 wishes += [nested.switch(), nested.effort, nested.budget_tokens]
+        wishes = [EFFORT_BUDGETS.get(wish, True) if isinstance(wish, str) else wish for wish in wishes]
         switches = [wish for wish in wishes if isinstance(wish, bool)]
-        budgets = [wish for wish in wishes if type(wish) is int]
-        return switches, budgets + [EFFORT_BUDGETS.get(wish, -1) for wish in wishes if isinstance(wish, str)]
+        return switches, [wish for wish in wishes if type(wish) is int and wish >= 0]

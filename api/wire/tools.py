@@ -7,11 +7,10 @@ class Function(Body):
     name: str
     description: str | None = None
     parameters: Json | None = None
+    strict: bool = False  # enforce the parameters even when the model was free not to call
 
-
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+    def as_tool(self) -> Json:
+        return {"type": "function", "function": {name: getattr(self, name) for name in Function.model_fields}}
 
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:

@@ -1,0 +1,111 @@
+"""The web page in headless Chromium."""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from pillion.api.server.guards import Guards
+from tests.support.serving import PATIENCE, serving, wait_until
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on the PATH")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, server):
+    """The open page. A script error or a request that leaves this machine fails the test."""
+    faults = []
+    with browser.new_context() as context:
+        context.set_default_timeout(PATIENCE * 1000)
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
+        page.goto(server.url)
+        yield page
+    assert faults == []
+
+
+def ask(page, question):
+    page.get_by_label("Message").fill(question)
+    page.keyboard.press("Enter")
+    return page.locator("article.assistant").last
+
+
+def test_an_answer_has_markdown_folded_reasoning_and_its_time(page, model):
+    markdown = "# Plan\n\n1. **Bold `code`**\n   - nested\n2. *two*\n\n```py\nif a:\n    b\n```\n"
+    markdown += "|x|y|\n|-|-|\n|1|2|\n\n> a_b_c"
+    model.say(f"<think>\nQuietly.\n</think>\n\n{markdown}")
+    answer = ask(page, "Hello")
+    expect(answer.locator("footer")).to_contain_text("prompt tokens cached")
+    expect(answer.locator(".legend")).to_contain_text("decode")
+    selectors = ["h3", "ol > li strong code", "ol > li > ul > li", "ol > li + li em", "pre", "td + td", "blockquote p"]
+    texts = [answer.locator(selector).text_content() for selector in selectors]
+    assert texts == ["Plan", "code", "nested", "two", "if a:\n    b", "2", "a_b_c"]
+    expect(answer.get_by_text("Quietly.")).to_be_hidden()
+    answer.get_by_text("Reasoning").click()
+    expect(answer.get_by_text("Quietly.")).to_be_visible()
+
+
+def test_html_from_either_side_stays_text(page, model):
+    html = "<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script> [a](javascript:alert(1))"
+    model.say(f"{html} ![picture](https://foreign.example/p.png)")
+    answer = ask(page, html)
+    expect(answer.locator(".markdown")).to_have_text(f"{html} picture")
+    assert page.locator("#transcript :is(img, script)").count() == 0
+    assert (answer.locator("a").get_attribute("href"), page.title()) == ("https://foreign.example/p.png", "Pillion")
+
+
+def test_stop_keeps_the_text_so_far_and_the_panel_shows_the_engine(page, model, server):
+    model.say("Begun" + "." * 1500)
+    model.hold(after_tokens=5)
+    answer = ask(page, "Hello")
+    expect(answer).to_contain_text("Begun")
+    expect(page.locator("#running")).to_have_text("1 of 2")
+    expect(page.locator("#backend")).to_have_text(server.engine.status().backend)
+    expect(page.locator("#memory")).to_contain_text("weights")
+    page.get_by_role("button", name="Stop").click()
+    expect(answer).to_have_text("ReasoningBegunStopped.")
+    model.release()
+    wait_until(lambda: not server.engine.status().requests)
+    model.say("More")
+    expect(ask(page, "Go on")).to_contain_text("More")
+    assert "assistant\nBegun<|im_end|>" in model.prompt
+
+
+def test_a_snapshot_is_saved_restored_and_deleted(page, model, server):
+    model.say("Noted.")
+    expect(ask(page, "Remember this.").locator("footer")).to_be_visible()
+    page.get_by_label("Snapshot name").fill("from-page")
+    page.get_by_role("button", name="Save").click()
+    row = page.locator("#snapshots li", has_text="from-page")
+    expect(row).to_be_visible()
+    page.get_by_role("button", name="New chat").click()
+    expect(page.locator("article")).to_have_count(0)
+    row.get_by_role("button", name="Restore").click()
+    expect(page.locator("article.user")).to_have_text("Remember this.")
+    page.once("dialog", lambda dialog: dialog.accept())
+    row.get_by_role("button", name="Delete").click()
+    expect(row).to_have_count(0)
+    assert server.request("GET", "/v1/snapshots/from-page").status_code == 404
+
+
+def test_on_a_phone_the_page_asks_for_the_key_and_shows_errors(page, engine):
+    page.set_viewport_size({"width": 360, "height": 700})
+    with serving(engine, Guards(["secret"]), alias="locked") as server:
+        page.goto(server.url)
+        page.get_by_label("API key").fill("secret")
+        page.keyboard.press("Enter")
+        expect(page.locator("#model")).to_have_text("locked")
+        expect(ask(page, "x" * 3000).locator(".error")).to_contain_text("maximum context length")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        page.get_by_role("button", name="Server").click()
+        expect(page.locator("#backend")).to_be_visible()

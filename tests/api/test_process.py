@@ -1,0 +1,82 @@
+"""The command as a process of its own: signals, pipes and what it imports."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.serving import PATIENCE, Server
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+
+ENDLESS = ("Hi", "-t", "1", "--temperature", "0", "--raw")
+
+
+@contextmanager
+def pillion(*arguments, python=()):
+    command = [sys.executable, *python, "-m", "pillion.api", *map(str, arguments)]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, encoding="utf-8", **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def read_until(stream, words):
+    lines = []
+    while not lines or words not in lines[-1]:
+        lines.append(stream.readline())
+        assert lines[-1], "".join(lines)
+    return "".join(lines)
+
+
+@pytest.fixture
+def talkative(tiny_model):
+    return tiny_model(layers=1, context=32768)
+
+
+def test_ctrl_c_ends_an_answer_without_a_traceback(talkative):
+    with pillion("run", talkative, *ENDLESS) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, "Traceback" in errors) == (130, False)
+
+
+def test_a_closed_pipe_ends_an_answer_quietly_and_the_server_was_never_imported(talkative):
+    with pillion("run", talkative, *ENDLESS, python=["-X", "importtime"]) as process:
+        process.stdout.close()
+        errors = process.stderr.read()
+    assert not re.search("Traceback|Broken|prompt:", errors)
+    assert re.search(r"\| +numpy$", errors, re.MULTILINE)
+    assert not re.search(r"\| +(flask|pydantic|huggingface_hub|rich)$", errors, re.MULTILINE)
+
+
+def test_llama_servers_command_line_works_and_sigterm_drains(talkative, tmp_path):
+    flags = ["-m", talkative, "-c", 4096, "-t", 1, "-np", 2, "-ngl", 99, "--alias", "house", "--jinja", "--port", 0]
+    with pillion("serve", *flags, "--state-dir", tmp_path) as process:
+        log = read_until(process.stderr, "Ready")
+        server = Server(re.search(r"http://\S+", log).group(), None)
+        properties = server.json("/props")
+        assert (properties["model_alias"], properties["total_slots"]) == ("house", 2)
+        assert "no effect here: --n-gpu-layers, --jinja" in log
+
+        body = {"prompt": "a", "stream": True, "n_predict": 1500, "ignore_eos": True}
+        with server.request("POST", "/completion", json=body, stream=True) as response:
+            process.terminate()
+            last = json.loads(response.text.rsplit("data: ", 1)[1])
+        assert (last["stop"], last["tokens_predicted"], process.wait(PATIENCE)) == (True, 1500, 0)
+
+
+def test_an_address_open_to_the_network_gets_a_generated_key(talkative, tmp_path):
+    with pillion("serve", talkative, "--host", "0.0.0.0", "--port", 0, "-t", 1, "--state-dir", tmp_path) as process:
+        log = read_until(process.stderr, "Listening")
+        key, port = re.search(r"API key: (\S+)\n.*:(\d+)", log).groups()
+        server = Server(f"http://127.0.0.1:{port}", None)
+        assert server.request("GET", "/openapi.json").status_code == 401
+        assert server.request("GET", "/openapi.json", headers={"x-api-key": key}).status_code == 200
