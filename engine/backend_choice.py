@@ -16,6 +16,7 @@ class BackendChoice:
     device: str  # state made on one kind of device is used on another only when a request names it
     workspace_bytes: Callable[[Capacity], int]
     open: Callable[[Capacity], Backend]
+    batch_tokens: int = 512  # the most in one step
 
 
 def choose_backend(graph: Graph, layout: StateLayout, settings: Settings, progress: Progress | None) -> BackendChoice:

@@ -54,7 +54,7 @@ class Engine:
     def _open(self, file: ModelFile, progress: Progress | None, opened: ExitStack) -> None:
         settings = self.settings
         graph = build_graph(file)
-        self._codec = TextCodec(file.metadata)
+        self._codec = TextCodec(file.metadata, chat_template=settings.chat_template)
         opened.callback(self._codec.close)
         layout = StateLayout(graph, settings.cache_type)
         self.summary = summarise(file, graph, layout)
@@ -63,7 +63,12 @@ class Engine:
         choice = choose_backend(graph, layout, settings, progress)
         weights = sum(role.bytes for role in self.summary.roles)
         footprint = Footprint(
-            weights, graph.weight_bytes_per_token, graph.trained_context, layout.pools, layout.slot_bytes
+            weights,
+            graph.weight_bytes_per_token,
+            graph.trained_context,
+            layout.pools,
+            layout.slot_bytes,
+            choice.batch_tokens,
         )
         plan = self._plan = plan_memory(footprint, settings, portable.total_memory(), choice.workspace_bytes)
         self.context = plan.capacity.context
@@ -97,8 +102,6 @@ class Engine:
         prompt = self._prompt(source)
         generation = self._codec.generation(prompt, options)
         self._check_fit(prompt, wants_reply=options.max_tokens != 0)
-        if not isinstance(options.priority, int):
-            raise RequestError("priority must be a whole number", "priority")
         room = self.context if options.max_tokens is None else options.max_tokens
         job = Job(
             tokens=list(prompt.tokens),

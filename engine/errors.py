@@ -58,3 +58,7 @@ class SnapshotNotFoundError(SnapshotError):
 
 class SnapshotSpaceError(SnapshotError):
     """The quota or the disk is full."""
+
+
+class StateLostError(PillionError):
+    """A backend lost its device, and every page and slot with it. Its next forward pass works again."""

@@ -51,17 +51,22 @@ class PrefixCache:
     """Exactly one of `pools` has no window."""
 
     def __init__(self, pools: Sequence[PoolSize], slots: PoolSize, batch_tokens: int, copier: Copier) -> None:
-        self.pools = [Pool(size) for size in pools]
-        self.slots = Pool(slots)
         self.is_recurrent = slots.unit_bytes > 0
         self.needs_checkpoints = self.is_recurrent or len(pools) > 1
-        self.checkpoints: dict[Checkpoint, None] = {}
         self.clock = 0  # tokens computed so far
         self.checkpoints_taken = self.evicted_tokens = 0
         self._full = [size.window for size in pools].index(None)
-        self.tree = Tree(self.pools[self._full])
+        self._sizes = pools, slots
         self._batch_tokens = batch_tokens
         self._copier = copier
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets everything, and makes every lease void."""
+        pools, slots = self._sizes
+        self.pools, self.slots = [Pool(size) for size in pools], Pool(slots)
+        self.tree = Tree(self.pools[self._full])
+        self.checkpoints: dict[Checkpoint, None] = {}
 
     def match(self, tokens: Sequence[int], limit: int, scope: str = "") -> Match:
         lookup = self.tree.lookup(tokens, scope)

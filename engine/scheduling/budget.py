@@ -11,7 +11,6 @@ from pillion.engine.scheduling.scheduler import REPLY_RESERVE
 from pillion.engine.settings import Settings, format_size, parse_size
 from pillion.engine.state_layout import PAGE_TOKENS, PagePool
 
-BATCH_TOKENS = 512
 _LEAST_OUTPUTS = 32
 _DEFAULT_CONTEXT = 32_768
 _TYPICAL_REQUEST = 512 + REPLY_RESERVE
@@ -33,6 +32,7 @@ class Footprint:
     trained_context: int
     pools: tuple[PagePool, ...]
     slot_bytes: int
+    batch_tokens: int
 
     def page_bytes(self, tokens: int) -> int:
         """Full attention's state for one sequence."""
@@ -42,7 +42,7 @@ class Footprint:
         """The window and recurrent state of one running sequence, which is no less than a checkpoint's."""
         windows = (pool for pool in self.pools if pool.window is not None)
         return self.slot_bytes + sum(
-            pages_held(pool.window, tokens, BATCH_TOKENS) * pool.page_bytes for pool in windows
+            pages_held(pool.window, tokens, self.batch_tokens) * pool.page_bytes for pool in windows
         )
 
     def state_bytes(self, tokens: int, seats: int = 1) -> int:
@@ -65,7 +65,7 @@ def plan_memory(
     """`machine` is all the memory that the process may use."""
     context = settings.context or min(model.trained_context, _DEFAULT_CONTEXT)
     outputs = max(settings.parallel, _LEAST_OUTPUTS)
-    workspace = workspace_bytes(Capacity(BATCH_TOKENS, outputs, context, (0,) * len(model.pools), 0))
+    workspace = workspace_bytes(Capacity(model.batch_tokens, outputs, context, (0,) * len(model.pools), 0))
     fixed = model.weights + workspace
     if settings.memory is None:
         room, cache = _default_room(model, settings, context, machine, workspace)
@@ -84,7 +84,7 @@ def plan_memory(
         )
     pools, slots = _divide(model, context, settings.parallel, room, min(1.0, cache / room))
     pages = tuple(pool.count for pool in pools[: len(model.pools)])
-    capacity = Capacity(BATCH_TOKENS, outputs, context, pages, slots.count)
+    capacity = Capacity(model.batch_tokens, outputs, context, pages, slots.count)
     return MemoryPlan(fixed + room, model.weights, workspace, capacity, pools, slots)
 
 
@@ -126,7 +126,7 @@ def _divide(
     declared = model.pools if model.page_bytes(context) else (*model.pools, PagePool(None, 0))
     pools = []
     for pool in declared:
-        held = pages_held(pool.window, context, BATCH_TOKENS)
+        held = pages_held(pool.window, context, model.batch_tokens)
         if pool.window is not None:
             pools.append(sized(seats * held, pool.page_bytes, _FEW_CHECKPOINTS * held, pool.window))
         else:

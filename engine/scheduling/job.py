@@ -47,7 +47,7 @@ class Job(Request):
         end = span.start + len(span.tokens)
         if self.is_scoring:
             following = self.tokens[span.start + 1 : end + 1]
-            self.prompt_logprobs += map(self.generation.score, logits, following)
+            self.prompt_logprobs[span.start :] = map(self.generation.score, logits, following)
         if not end == len(self.tokens) < self.max_length:
             return None
         delta = self.generation.step(logits[-1])

@@ -45,7 +45,7 @@ class Request:
     prompt_tokens: int = field(init=False)
     lease: Lease | None = field(default=None, init=False)
     cached_tokens: int = field(default=0, init=False)
-    miss: CacheMiss | None = field(default=None, init=False)
+    miss: CacheMiss | None = field(default=None, init=False)  # from a snapshot, unless the cache has a nearer prompt
     fork: int = field(default=0, init=False)  # where it parted from another prompt
     marks: dict[int, Worth] = field(default_factory=dict, init=False)  # checkpoints still to take
     last_mark: int = field(default=0, init=False)

@@ -130,6 +130,14 @@ class Scheduler(Generic[R]):
         self.remove(request, intact)
         self._wait(request)
 
+    def start_over(self) -> None:
+        """All state is gone. Running requests compute theirs again from their tokens."""
+        self.cache.clear()
+        for request in tuple(self.running):
+            request.lease = None
+            self.requeue(request)
+        self._may_admit = True
+
     def _wait(self, request: R) -> None:
         request.stopwatch.switch("queue")
         self.waiting.append(request)
@@ -178,7 +186,7 @@ class Scheduler(Generic[R]):
         request.cached_tokens = max(match.position, request.stored)
         if request.scores_prompt:
             request.miss = CacheMiss(0, "logprobs of the prompt need every token computed")
-        elif request.stored <= match.lookup.shared:
+        elif match.lookup.shared >= max(request.stored, request.miss.position if request.miss else 0):
             request.miss = explain_miss(match, request.tokens, request.system_tokens)
         parts = diverges(match.lookup, request.prompt_tokens) and not leaves_a_reply(match.lookup)
         if parts or match.lookup.shared >= request.reusable:

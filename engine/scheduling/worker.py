@@ -8,12 +8,11 @@ from dataclasses import astuple
 from functools import partial
 from operator import add
 from queue import SimpleQueue
-from threading import Condition, Thread
+from threading import Condition, Event, Thread
 from time import perf_counter
 
 from pillion.engine.backend import Backend, Span
-from pillion.engine.cache.prefix_cache import Lease
-from pillion.engine.errors import BusyError, ClosedError, GenerationError, PillionError, SnapshotError
+from pillion.engine.errors import BusyError, ClosedError, GenerationError, PillionError, SnapshotError, StateLostError
 from pillion.engine.events import FinishReason, Outcome, Timings
 from pillion.engine.scheduling.job import Job
 from pillion.engine.scheduling.scheduler import Scheduler
@@ -60,12 +59,11 @@ class Worker:
             self._inbox.put(partial(self._cancel, job))
 
     @contextmanager
-    def completed(self, job: Job) -> Iterator[Lease | None]:
-        """Runs the job. If it keeps its state and was not cancelled, this thread may read that state in the block."""
+    def completed(self, job: Job) -> Iterator[bool]:
+        """Runs the job, and tells whether it got to its end. If it keeps its state, the block may then read that."""
         self.submit(job)
         try:
-            job.outcome()
-            yield job.lease
+            yield job.outcome().finish_reason != "cancelled"
         finally:
             self.cancel(job)
 
@@ -76,6 +74,14 @@ class Worker:
                 return 0
             self._inbox.put(lambda: forgotten.set_result(self.scheduler.cache.forget(tokens)))
         return forgotten.result()
+
+    def confirm_state(self, job: Job) -> None:
+        """Raises unless what was just read of a completed job's state can be trusted."""
+        caught_up = Event()
+        self._inbox.put(caught_up.set)
+        caught_up.wait()
+        if not job.lease:
+            raise StateLostError("the device was lost while its state was being read; try again")
 
     def jobs(self) -> list[Job]:
         with self._lock:
@@ -108,6 +114,11 @@ class Worker:
                     inbox.get()()
                 elif inbox.empty():
                     return
+            except StateLostError:
+                self._loading.clear()
+                for job in self._lent:
+                    job.lease = None
+                scheduler.start_over()
             except Exception as error:
                 self._break_down(error)
 
@@ -150,6 +161,8 @@ class Worker:
         started = perf_counter()
         try:
             logits = self.backend.forward(spans)
+        except StateLostError:
+            raise
         except Exception as error:
             for job, _ in batch:
                 self._fail(job, error)

@@ -42,7 +42,7 @@ def valuable_prefixes(job: Job, needs_checkpoints: bool) -> list[Prefix]:
     parted = job.miss.position if job.miss else 0
     if _LEAST_GAIN <= parted < job.system_tokens:
         # A known system prompt with a change, probably a clock: what follows will not come again.
-        lengths = {job.fork or job.cached_tokens: True}
+        lengths = {max(job.fork, job.cached_tokens): True}
     else:
         end = job.last_mark if needs_checkpoints else job.prompt_tokens
         lengths = {end: False} if end >= _LEAST_CONVERSATION else {}
@@ -123,14 +123,14 @@ class Saver:
         if not self._may_write(size):
             return
         job = Job(tokens=prefix.tokens, max_length=length, keeps_state=True, in_background=True)
-        with self._worker.completed(job) as lease:
-            if not lease:
+        with self._worker.completed(job) as is_complete:
+            if not is_complete:
                 return  # evicted meanwhile
             self._make_room(size)
             self._record_written(self._written_today() + size)
             kind = "shared" if prefix.shared else "conversation"
             name = f"{kind}-{hashlib.sha256(header.device.encode() + header.tokens.tobytes()).hexdigest()[:24]}"
-            store.write(folder.path_of(name), header, lease)
+            store.write(folder.path_of(name), header, job)
         self._remove_replaced(header)
 
     def _remove_replaced(self, longer: Header) -> None:

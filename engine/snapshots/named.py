@@ -52,12 +52,12 @@ class Snapshots:
         header = store.header_for(prompt.tokens)
         self._check_quota(name, header)  # before the work, and again under the lock
         store.resume_best(job)
-        with self._worker.completed(job) as lease:
-            if not lease:
+        with self._worker.completed(job) as is_complete:
+            if not is_complete:
                 raise ClosedError("the engine shut down before the snapshot was made")
             with store.named.locked():
                 self._check_quota(name, header)
-                store.write(store.named.path_of(name), header, lease)
+                store.write(store.named.path_of(name), header, job)
                 return self.info(name)
 
     def list(self) -> list[SnapshotInfo]:
@@ -74,8 +74,8 @@ class Snapshots:
             raise ContextOverflowError(len(tokens), self._context)
         job = Job(tokens=tokens, max_length=len(tokens))
         self._store.resume_from(job, entry)
-        with self._worker.completed(job):
-            if job.outcome().finish_reason == "cancelled":
+        with self._worker.completed(job) as is_complete:
+            if not is_complete:
                 raise ClosedError("the engine shut down before the snapshot was restored")
         return _describe(entry)
 

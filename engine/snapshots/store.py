@@ -9,17 +9,21 @@ from os import utime
 from pathlib import Path
 from time import time
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pillion.engine import portable
 from pillion.engine.cache.prefix_cache import Lease
 from pillion.engine.cache.tree import common_length
 from pillion.engine.errors import SnapshotError
+from pillion.engine.events import CacheMiss
 from pillion.engine.scheduling.job import Job
 from pillion.engine.scheduling.worker import Worker
 from pillion.engine.settings import Settings
 from pillion.engine.snapshots.contents import only_first
 from pillion.engine.snapshots.digest import ModelDigest
 from pillion.engine.snapshots.folder import Entry, Folder
-from pillion.engine.snapshots.format import Format, Header, read_record, write_record
+from pillion.engine.snapshots.format import Format, Header, Record, read_record, write_record
 from pillion.engine.state_layout import PAGE_TOKENS, StateLayout
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
@@ -71,11 +75,11 @@ class Store:
         self.digest.abandon()
 
     def resume_named(self, job: Job, name: str) -> None:
-        entry = self.named.entry(checked_name(name))
-        self.resume_from(job, entry)
+        self.resume_from(job, self.named.entry(checked_name(name)))
 
     def resume_from(self, job: Job, entry: Entry) -> None:
         """Lets the job start from a named snapshot. What follows from a foreign one stays apart from other requests."""
+        job.miss = _miss(job, entry, f"the snapshot {entry.name!r}")
         if usable := self._usable(entry, array("I", job.tokens[: job.reusable])):
             job.stored, job.load, job.names_snapshot = usable, partial(self._load, self.named, entry), True
             if not self._is_own(entry):
@@ -88,7 +92,7 @@ class Store:
             with suppress(SnapshotError):
                 if best := self.best(job.tokens[: job.reusable]):
                     job.stored, folder, entry = best
-                    job.load = partial(self._load, folder, entry)
+                    job.load, job.miss = partial(self._load, folder, entry), _miss(job, entry, "the nearest snapshot")
 
     def best(self, tokens: Sequence[int]) -> tuple[int, Folder, Entry] | None:
         """The snapshot that covers the most of `tokens`, with how many. Less than a page is not worth opening one."""
@@ -107,21 +111,23 @@ class Store:
     def file_bytes(self, header: Header) -> int:
         return len(self.format.encode_header(header)) + self.format.body_bytes(len(header.tokens))
 
-    def write(self, path: Path, header: Header, lease: Lease) -> None:
-        """Saves the state of a lease that no step is using. The folder must be locked."""
-        backend, tokens = self._worker.backend, len(header.tokens)
+    def write(self, path: Path, header: Header, job: Job) -> None:
+        """Saves the state that a completed job has kept. The folder must be locked."""
         with portable.atomic_write(path) as file:
-            file.write(self.format.encode_header(header))
-            for record in self.format.records(tokens):
-                if record.pool is None:
-                    data = backend.read_slot(lease.slot)
-                else:
-                    data = backend.read_page(record.pool, lease.pages[record.pool][record.page])
-                    if (written := tokens - record.page * PAGE_TOKENS) < PAGE_TOKENS:
-                        data = only_first(self._layout, record.pool, data, written)
-                write_record(file, record, data)
+            if lease := job.lease:
+                file.write(self.format.encode_header(header))
+                for record in self.format.records(lease.position):
+                    write_record(file, record, self._read_out(lease, record))
+            self._worker.confirm_state(job)
         self._worker.totals.snapshots_written += 1
         self._worker.totals.snapshot_bytes_written += self.file_bytes(header)
+
+    def _read_out(self, lease: Lease, record: Record) -> NDArray[np.uint8]:
+        if record.pool is None:
+            return self._worker.backend.read_slot(lease.slot)
+        page = self._worker.backend.read_page(record.pool, lease.pages[record.pool][record.page])
+        written = lease.position - record.page * PAGE_TOKENS
+        return only_first(self._layout, record.pool, page, written) if written < PAGE_TOKENS else page
 
     def _is_own(self, entry: Entry) -> bool:
         return not entry.header.imported and entry.header.device == self._device
@@ -163,6 +169,13 @@ class Store:
                 if unbroken >= _SLICE_BYTES:
                     unbroken = 0
                     yield
+
+
+def _miss(job: Job, entry: Entry, snapshot: str) -> CacheMiss | None:
+    shared = common_length(entry.header.tokens, array("I", job.tokens))
+    if shared < min(len(entry.header.tokens), job.prompt_tokens):
+        return CacheMiss(shared, f"the prompt differs here from {snapshot}")
+    return CacheMiss(shared, f"{snapshot} ends here, within the system prompt") if shared < job.system_tokens else None
 
 
 def keep_fresh(entry: Entry) -> None:
