@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from perf.accuracy import accuracy
 from perf.serving import commands as serving
 from perf.startup import startup
 from perf.synthetic.command import synthetic
@@ -18,6 +19,7 @@ app.command("report")(serving.markdown)
 app.command("startup")(startup)
 for command in (tuning.kernels, tuning.attention, tuning.depth, tuning.profile):
     app.command()(command)
+app.command("accuracy")(accuracy)
 app.command("synthetic")(synthetic)
 
 
@@ -28,6 +30,8 @@ def main() -> None:
         sys.exit(app(prog_name="python -m perf", standalone_mode=False))
     except typer.TyperException as error:
         sys.exit(f"perf: {error.format_message()}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"perf: {error.name} is missing; install the extra with `pip install -e '.[perf]'`")
     except (PillionError, OSError) as error:
         sys.exit(f"perf: {error}")
 

@@ -36,7 +36,7 @@ def panels(path: Path, title: str, count: int, *, columns: int, height: float) -
         figure = Figure((PANEL_INCHES * max(columns, 2), height * rows + 0.5), layout="constrained")
         figure.suptitle(title, fontweight="bold")
         yield [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
-        figure.savefig(path, dpi=DOTS_PER_INCH)
+        figure.savefig(path, format="png", dpi=DOTS_PER_INCH)
 
 
 def lines(axes: Axes, series: Mapping[str, Mapping[int, float]], x_label: str, y_label: str) -> None:

@@ -2,8 +2,9 @@
 
 import http.client
 import json
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,26 @@ class Stream:
     error: str | None = None
 
 
-def receive(port: int, body: dict[str, Any]) -> Stream:
+def receive_together(port: int, bodies: Sequence[dict[str, Any]], delays: Sequence[float]) -> list[Stream]:
+    """Each body is sent its delay after one common moment."""
+    streams: dict[int, Stream] = {}
+    together = threading.Barrier(len(bodies))
+
+    def fetch(index: int) -> None:
+        together.wait()
+        time.sleep(delays[index])
+        streams[index] = _receive(port, bodies[index])
+
+    # Daemons, so that an interrupt need not wait for a long reply.
+    threads = [threading.Thread(target=fetch, args=(index,), daemon=True) for index in range(len(bodies))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return [streams[index] for index in range(len(bodies))]
+
+
+def _receive(port: int, body: dict[str, Any]) -> Stream:
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     payload = json.dumps(body).encode()
     connection = http.client.HTTPConnection(HOST, port, timeout=SILENCE_SECONDS)

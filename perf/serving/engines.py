@@ -57,7 +57,8 @@ class EngineSpec:
         if result.returncode or not lines:
             return "unknown version"
         # A GPU build lists its devices first.
-        return next((line for line in lines if line.startswith("version")), lines[0]).removeprefix("version: ")
+        line = next((line for line in lines if line.startswith("version")), lines[0])
+        return line.removeprefix("version: ").removeprefix("pillion ")
 
 
 def pillion(model: Model) -> EngineSpec:

@@ -14,6 +14,7 @@ from perf.model import ModelFacts
 Scenario = Literal["single", "clients", "voice", "agent", "restart", "overtake", "tasks", "idle"]
 History = Literal["verbatim", "reformatted", "clock"]
 Record = TypeVar("Record")
+WARM_UP = "warm-up"
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,8 @@ class RequestRecord:
     role: str
     body: str
     fresh: bool  # nothing of the prompt may come from a cache
-    prompt_tokens: int | None  # the harness's own count, where no template adds to it
-    reply_tokens: int | None  # where the request fixes the reply's length
+    prompt_tokens: int | None = None  # the harness's own count, where no template adds to it
+    reply_tokens: int | None = None  # where the request fixes the reply's length
     sent: float = 0.0  # seconds on one clock for the whole launch
     events: list[Event] = field(default_factory=list)
     usage: Usage | None = None

@@ -11,7 +11,7 @@ FAILED = "failed"
 
 
 def tables(summary: Summary) -> list[Table]:
-    details = [_bandwidth(summary), _orders(summary), _turns(summary), _footprints(summary)]
+    details = [_bandwidth(summary), _orders(summary), *_conversations(summary), _footprints(summary)]
     return [comparison(summary), *(table for table in details if table.rows), setup([summary])]
 
 
@@ -79,9 +79,12 @@ def _orders(summary: Summary) -> Table:
     return Table("Both orders", ["", "Engine", f"{names[0]} first", f"{names[0]} last"], rows)
 
 
-def _turns(summary: Summary) -> Table:
-    header = ["Conversation", "Engine", "Turn", "First token (s)", "Prompt tokens", "Recomputed", "Equals a cold run"]
-    return Table("Conversations", header, [_turn_row(turn) for turn in summary.turns])
+def _conversations(summary: Summary) -> list[Table]:
+    header = ["Engine", "Turn", "First token (s)", "Prompt tokens", "Recomputed", "Equals a cold run"]
+    return [
+        Table(str(case).capitalize(), header, [_turn_row(turn) for turn in summary.turns if turn.case == case])
+        for case in summary.run.cases
+    ]
 
 
 def _turn_row(turn: Turn) -> list[str]:
@@ -89,7 +92,6 @@ def _turn_row(turn: Turn) -> list[str]:
         return f"{statistics.median(tokens):,.0f}" if tokens else MISSING
 
     return [
-        str(turn.case),
         turn.engine,
         str(turn.number),
         number(statistics.median(turn.first_token_seconds)),

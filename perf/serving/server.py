@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from typing import IO
 
 import psutil
 
@@ -33,10 +34,24 @@ def free_port() -> int:
 
 
 class Server:
-    def __init__(self, process: psutil.Popen, port: int, record: LaunchRecord) -> None:
+    def __init__(self, process: psutil.Popen, port: int, log: IO[bytes], record: LaunchRecord) -> None:
         self.port = port
-        self._process, self._record = process, record
+        self._process, self._log, self._record = process, log, record
         self._family: list[psutil.Process] = [process]
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + STARTUP_LIMIT_SECONDS
+        while not _is_ready(self.port):
+            if (status := self._process.poll()) is not None:
+                raise LaunchError(f"the server ended with status {status} while starting: {self.log_ending()}")
+            if time.monotonic() > deadline:
+                raise LaunchError(f"the server was not ready after {STARTUP_LIMIT_SECONDS} s")
+            time.sleep(READY_POLL_SECONDS)
+
+    def log_ending(self) -> str:
+        """Only ever explains a failure; no figure comes from a log."""
+        self._log.seek(0)
+        return " ".join(self._log.read().decode(errors="replace").split())[-LOG_CHARACTERS:]
 
     def find_children(self) -> None:
         """Listing them reads every process, which is too slow to do while a request is timed."""
@@ -82,7 +97,7 @@ def running(command: Sequence[str], port: int, record: LaunchRecord) -> Iterator
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
         process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        server, stopping = Server(process, port, record), threading.Event()
+        server, stopping = Server(process, port, log, record), threading.Event()
 
         def watch_memory() -> None:
             while not stopping.wait(MEMORY_POLL_SECONDS):
@@ -91,14 +106,7 @@ def running(command: Sequence[str], port: int, record: LaunchRecord) -> Iterator
         watcher = threading.Thread(target=watch_memory)
         watcher.start()
         try:
-            while not _is_ready(port):
-                if process.poll() is not None:
-                    log.seek(0)
-                    ending = " ".join(log.read().decode(errors="replace").split())[-LOG_CHARACTERS:]
-                    raise LaunchError(f"the server ended with status {process.returncode} while starting: {ending}")
-                if time.perf_counter() - started > STARTUP_LIMIT_SECONDS:
-                    raise LaunchError(f"the server was not ready after {STARTUP_LIMIT_SECONDS} s")
-                time.sleep(READY_POLL_SECONDS)
+            server.wait_until_ready()
             record.startup_seconds = time.perf_counter() - started
             yield server
         finally:

@@ -11,7 +11,7 @@ from pydantic import computed_field
 
 from perf.serving.checks import RejectedError, Reply, accept
 from perf.serving.metrics import Metric, measure_trial
-from perf.serving.records import Case, LaunchRecord, RequestRecord, RunFolder, RunRecord
+from perf.serving.records import WARM_UP, Case, LaunchRecord, RequestRecord, RunFolder, RunRecord
 
 
 @dataclass
@@ -130,7 +130,7 @@ class _Series:
             if problem := launch.error or (launch.timed and launch.disturbance):
                 raise RejectedError(problem)
             for request in self.sent[launch.number]:
-                if request.role != "warm-up":
+                if request.role != WARM_UP:
                     replies[request.role].append(self._accept(request))
                 elif request.error:
                     raise RejectedError(f"the warm-up failed: {request.error}")

@@ -2,10 +2,8 @@
 
 import contextlib
 import tempfile
-import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ from perf import load
 from perf.prose import PromptWriter
 from perf.serving import client
 from perf.serving.engines import EngineSpec
-from perf.serving.records import Case, LaunchRecord, RequestRecord, RunFolder
+from perf.serving.records import WARM_UP, Case, LaunchRecord, RequestRecord, RunFolder
 from perf.serving.server import LaunchError, Server, free_port, running
 
 Messages = Sequence[Mapping[str, str]]
@@ -50,37 +48,30 @@ class Request:
 class Launch:
     trial: "Trial"
     server: Server
-    number: int
-    requests: list[RequestRecord] = field(default_factory=list)
+    record: LaunchRecord
+    requests: list[RequestRecord]
 
     def send(self, *requests: Request) -> list[str]:
         """Sends the requests side by side, and returns their answers."""
-        model = self.trial.engine.model
         bodies = [self._body(request) for request in requests]
-        streams: dict[int, client.Stream] = {}
-        together = threading.Barrier(len(requests))
-
-        def fetch(index: int) -> None:
-            together.wait()
-            time.sleep(requests[index].delay)
-            streams[index] = client.receive(self.server.port, bodies[index])
-
-        # Daemons, so that an interrupt need not wait for a long reply.
-        threads = [threading.Thread(target=fetch, args=(index,), daemon=True) for index in range(len(requests))]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        answers = []
-        for index, request in enumerate(requests):
-            body = self.trial.run.folder.add_body(bodies[index])
-            record = RequestRecord(self.number, request.role, body, request.fresh, None, None)
-            if isinstance(request.prompt, str):
-                record.prompt_tokens, record.reply_tokens = model.count_prompt(request.prompt), request.reply_tokens
-            answers.append(client.parse(streams[index], record, model.count_piece))
-            self.requests.append(record)
+        # Over a whole launch, a load that fell on one short request would average out.
+        watch = load.Watch()
+        streams = client.receive_together(self.server.port, bodies, [request.delay for request in requests])
+        if requests[0].role != WARM_UP:
+            self.record.disturbance = self.record.disturbance or watch.disturbance()
         self.server.find_children()
-        return answers
+        return [self._note(*each) for each in zip(requests, bodies, streams, strict=True)]
+
+    def _note(self, request: Request, body: dict[str, Any], stream: client.Stream) -> str:
+        model, name = self.trial.engine.model, self.trial.run.folder.add_body(body)
+        record = RequestRecord(self.record.number, request.role, name, request.fresh)
+        if isinstance(request.prompt, str):
+            record.prompt_tokens, record.reply_tokens = model.count_prompt(request.prompt), request.reply_tokens
+        answer = client.parse(stream, record, model.count_piece)
+        if record.error:
+            record.error += f"; its log ends: {self.server.log_ending()}"
+        self.requests.append(record)
+        return answer
 
     def _body(self, request: Request) -> dict[str, Any]:
         prompt = request.prompt
@@ -105,7 +96,7 @@ class Trial:
     def launch(self, context: int, *, timed: bool = True, state: Path | None = None) -> Iterator[Launch]:
         """A warmed-up server with room for `context` tokens per client, and an empty state folder unless given one."""
         load.require_quiet_machine(self.run.programs)
-        warm_up = Request("warm-up", self.writer.prompt(WARM_UP_PROMPT_TOKENS), WARM_UP_REPLY_TOKENS)
+        warm_up = Request(WARM_UP, self.writer.prompt(WARM_UP_PROMPT_TOKENS), WARM_UP_REPLY_TOKENS)
         context = (context // CONTEXT_STEP + 1) * CONTEXT_STEP
         slots, port, model = self.case.clients, free_port(), self.engine.model.path
         values = {"host": client.HOST, "port": port, "threads": self.run.threads, "slots": slots}
@@ -120,12 +111,12 @@ class Trial:
             with tempfile.TemporaryDirectory() as empty:
                 arguments = self.engine.arguments(values | {"model": model, "state": state or empty})
                 with running([*self.engine.program, *arguments], port, record) as server:
-                    launch = Launch(self, server, record.number, requests)
+                    launch = Launch(self, server, record, requests)
                     launch.send(warm_up)
                     yield launch
         except LaunchError as error:
             record.error = str(error)
             self.run.folder.add_launch(record, requests)
             raise
-        record.disturbance = watch.disturbance()
+        record.disturbance = record.disturbance or watch.disturbance()
         self.run.folder.add_launch(record, requests)
