@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants
+from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
@@ -20,24 +20,25 @@ class Repository:
     """The newest revision or, when the hub does not answer, the newest one in the cache."""
 
     def __init__(self, name: str, progress: Progress) -> None:
-        self._name, self._progress, self._api = name, progress, HfApi()
+        self._name, self._progress = name, progress
         self._snapshots = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"), "snapshots")
+        self.offline = False
         try:
-            info = self._api.model_info(name, timeout=_LISTING_SECONDS)
+            info = HfApi().model_info(name, timeout=_LISTING_SECONDS)
             self._revision = info.sha or "main"
             self.files = [sibling.rfilename for sibling in info.siblings or []]
         except Exception as error:  # the HTTP client, and so its errors, differ between the library's releases
             cached = max(self._snapshots.glob("*"), key=lambda folder: folder.stat().st_mtime, default=None)
             if not cached:
                 raise self._explain(error) from error
-            self._revision, self.files = cached.name, list_folder(cached)
+            self.offline, self._revision, self.files = True, cached.name, list_folder(cached)
 
     def fetch(self, files: Iterable[str]) -> Path:
         """Returns the folder that now holds the files."""
         for file in files:
             bar = _reporting_bar(f"Downloading {Path(file).name}", self._progress)
             try:
-                self._api.hf_hub_download(self._name, file, revision=self._revision, tqdm_class=bar)
+                hf_hub_download(self._name, file, revision=self._revision, tqdm_class=bar)
             except Exception as error:
                 raise self._explain(error) from error
         return self._snapshots / self._revision

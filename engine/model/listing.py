@@ -53,13 +53,19 @@ def choose_gguf(files: Collection[str], wanted: str, source: str) -> list[str]:
     return _complete(min((models[file] for file in matches), key=len), files, source)
 
 
+def weight_files(files: Collection[str]) -> list[str]:
+    """The names of all of a checkpoint's safetensors files, present or not. Empty if there is no checkpoint."""
+    first = min(filter(_WEIGHTS.fullmatch, files), key=len, default=None)
+    return shard_names(first) if first else []
+
+
 def checkpoint_files(files: Collection[str], source: str) -> list[str]:
     """The files that conversion reads."""
-    weights = sorted(filter(_WEIGHTS.fullmatch, files), key=len)
+    weights = weight_files(files)
     if not weights:
         raise ModelError(f"{source} holds neither a GGUF model nor model.safetensors")
     optional = [name for name in (TOKENIZER_CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE) if name in files]
-    return _complete([CONFIG, TOKENIZER, *optional, *shard_names(weights[0])], files, source)
+    return _complete([CONFIG, TOKENIZER, *optional, *weights], files, source)
 
 
 def _complete(needed: list[str], files: Collection[str], source: str) -> list[str]:

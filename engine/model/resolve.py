@@ -8,7 +8,7 @@ from pathlib import Path
 from pillion.engine.backend import Progress
 from pillion.engine.errors import ModelError
 from pillion.engine.model.conversion import VERSION, check_convertible, convert_once
-from pillion.engine.model.listing import CONFIG, checkpoint_files, choose_gguf, list_folder
+from pillion.engine.model.listing import CONFIG, checkpoint_files, choose_gguf, list_folder, weight_files
 from pillion.engine.model.shards import shard_names
 from pillion.engine.portable import atomic_write, cache_folder
 
@@ -39,7 +39,8 @@ def resolve(model: str | os.PathLike[str], progress: Progress | None = None) -> 
 
 def _from_folder(folder: Path, wanted: str, progress: Progress) -> Path:
     files = list_folder(folder)
-    if shards := choose_gguf(files, wanted, str(folder)):
+    # A GGUF file beside a checkpoint may have been made from older weights.
+    if not weight_files(files) and (shards := choose_gguf(files, wanted, str(folder))):
         return folder / shards[0]
     return convert_once(folder, checkpoint_files(files, str(folder)), folder.resolve().name, wanted, progress)
 
@@ -52,18 +53,21 @@ def _from_hub(repository: str, wanted: str, progress: Progress) -> Path:
         path = Path(os.fsdecode(record.read_bytes()))
         if all((path.parent / name).is_file() for name in shard_names(path.name)):
             return path
-    path = _download(repository, wanted, progress)
-    with atomic_write(record) as file:
-        file.write(os.fsencode(path.absolute()))
-    return path
+    return _download(repository, wanted, record, progress)
 
 
-def _download(name: str, wanted: str, progress: Progress) -> Path:
+def _download(name: str, wanted: str, record: Path, progress: Progress) -> Path:
     from pillion.engine.model.hub import Repository
 
     repository = Repository(name, progress)
-    if shards := choose_gguf(repository.files, wanted, name):
-        return repository.fetch(shards) / shards[0]
-    files = checkpoint_files(repository.files, name)
-    check_convertible(repository.fetch([CONFIG]), name, wanted)  # before gigabytes are fetched in vain
-    return convert_once(repository.fetch(files), files, name.partition("/")[2], wanted, progress)
+    source = f"the hub did not answer, and the cached part of {name}" if repository.offline else name
+    if shards := choose_gguf(repository.files, wanted, source):
+        path = repository.fetch(shards) / shards[0]
+    else:
+        files = checkpoint_files(repository.files, source)
+        check_convertible(repository.fetch([CONFIG]), name, wanted)  # before gigabytes are fetched in vain
+        path = convert_once(repository.fetch(files), files, name.partition("/")[2], wanted, progress)
+    if not repository.offline:  # a choice among the cached files alone must not become the lasting one
+        with atomic_write(record) as file:
+            file.write(os.fsencode(path.absolute()))
+    return path

@@ -195,6 +195,7 @@ def test_conversion_happens_once_until_the_source_changes(folder, own_cache):
     with ThreadPoolExecutor(4) as pool:
         assert sum(pool.map(converts, range(4))) == 1
     assert not converts()
+    (folder / "earlier-F16.gguf").touch()
     assert converted(folder, rope_theta=123456).metadata["llama.rope.freq_base"] == 123456
     assert len(list(own_cache.rglob("*.gguf"))) == 1
 

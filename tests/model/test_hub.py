@@ -158,9 +158,13 @@ def test_a_deleted_shard_is_fetched_again(hub):
 def test_offline_the_standard_cache_is_used(hub, monkeypatch):
     path = hf_hub_download("owner/repo", "Qwen3-Q2_K.gguf", endpoint=hub.url)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert str(resolve("owner/repo:Q2_K")) == path
+    assert str(resolve("owner/repo")) == path
+    with pytest.raises(ModelError, match="the hub did not answer, and the cached part of owner/repo has no Q8_0"):
+        resolve("owner/repo:Q8_0")
     with pytest.raises(ModelError, match="cannot download owner/other from the hub"):
         resolve("owner/other")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert resolve("owner/repo").name == "Qwen3-Q4_K_M.gguf"
 
 
 def test_safetensors_are_fetched_and_converted(hub, tmp_path):
