@@ -123,7 +123,7 @@ def _weights(logits: Logits, highest: float, temperature: float = 1.0) -> Logits
     weights: Logits = logits - np.float32(highest)
     if temperature != 1:
         weights *= np.float32(1 / temperature)
-    np.maximum(weights, _LOWEST_EXPONENT, out=weights)
+    weights.clip(_LOWEST_EXPONENT, 0, out=weights)
     np.exp(weights, out=weights)
     return weights
 

@@ -1,6 +1,9 @@
 """Builds the encoder of ordinary text. All three kinds of vocabulary are BPE, with their own words and merges."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import tokenizers
@@ -19,22 +22,37 @@ Merges = list[tuple[str, str]]
 _MISSING = "\0missing\0"
 _MAX_SPELLING = 1024
 
+# The library needs up to 500 bytes for each byte that it is working on, so it gets a long text in parts.
+_BATCH = 32
+_EVERYTHING = re.compile(r".+", re.DOTALL)
+_LINES = re.compile(r"\n+|[^\n]+")
+# Every splitter starts a word where these letters or digits give way to another kind of ASCII character.
+_WORD_END = r"[A-Za-z\u0430-\u044f\u4e00-\u9fa5](?=[\0-@])|[0-9](?=[\0-/:-~])"
+_PAGES = re.compile(rf".{{4096}}.*?(?:{_WORD_END})|.+", re.DOTALL)
+
 
 @dataclass(frozen=True)
 class Encoder:
     """Turns text into tokens, and never into a special one."""
 
     bpe: tokenizers.Tokenizer
-    missing: int
-    space: str  # how the vocabulary spells a space
-    prefix: str  # what goes before each stretch of text
     adds_bos: bool
+    parts: re.Pattern[str]  # matches stretches that can be encoded each on its own
+    space: str = " "  # how the vocabulary spells a space
+    prefix: str = ""  # what goes before each text
+    whole_parts: Mapping[str, list[int]] = field(default_factory=dict)  # parts that skip merging
 
     def encode(self, texts: list[str], with_prefix: bool = True) -> list[list[int]]:
         prefix = self.prefix if with_prefix else ""
-        spelled = [(prefix + text).replace(" ", self.space) for text in texts]
-        encodings = self.bpe.encode_batch_fast(spelled, add_special_tokens=False)
-        return [[token for token in encoding.ids if token != self.missing] for encoding in encodings]
+        cut = [self.parts.findall((prefix + text).replace(" ", self.space)) for text in texts]
+        encoded = dict(self.whole_parts)
+        parts = list(set(chain.from_iterable(cut)).difference(encoded))
+        missing = self.bpe.token_to_id(_MISSING)
+        for start in range(0, len(parts), _BATCH):
+            batch = parts[start : start + _BATCH]
+            for part, encoding in zip(batch, self.bpe.encode_batch_fast(batch, add_special_tokens=False), strict=True):
+                encoded[part] = [token for token in encoding.ids if token != missing]
+        return [list(chain.from_iterable(map(encoded.__getitem__, each))) for each in cut]
 
 
 def build_encoder(metadata: Metadata, vocabulary: Vocabulary, ids: dict[str, int]) -> Encoder:
@@ -43,32 +61,34 @@ def build_encoder(metadata: Metadata, vocabulary: Vocabulary, ids: dict[str, int
     for key in ("normalizer.lowercase", "remove_extra_whitespaces"):
         if metadata.flag(KEY + key, False):
             raise ModelError(f"the tokenizer option {KEY + key} is not supported")
-    missing = len(vocabulary.spellings)
 
-    def bpe(merges: Merges, splits: list[pre_tokenizers.PreTokenizer], **options: bool) -> tokenizers.Tokenizer:
-        built = tokenizers.Tokenizer(BPE(ids | {_MISSING: missing}, merges, unk_token=_MISSING, **options))
-        built.pre_tokenizer = pre_tokenizers.Sequence(splits)
-        return built
+    def bpe(merges: Merges, **options: bool) -> tokenizers.Tokenizer:
+        model = BPE(ids | {_MISSING: len(vocabulary.spellings)}, merges, unk_token=_MISSING, **options)
+        return tokenizers.Tokenizer(model)
 
     if vocabulary.kind == "llama":
+        merges = _merges_from_scores(metadata, vocabulary)
+        parts = _EVERYTHING if any("\n" in left + right for left, right in merges) else _LINES
         prefix = " " if metadata.flag(KEY + "add_space_prefix", True) else ""
-        built = bpe(_merges_from_scores(metadata, vocabulary), [], byte_fallback=True)
-        return Encoder(built, missing, SPACE, prefix, metadata.flag(KEY + "add_bos_token", True))
+        adds_bos = metadata.flag(KEY + "add_bos_token", True)
+        return Encoder(bpe(merges, byte_fallback=True), adds_bos, parts, SPACE, prefix)
     if vocabulary.kind == "gemma4":
-        built = bpe(_listed_merges(metadata, vocabulary, ids), [_split(r"\n+")], byte_fallback=True)
+        built = bpe(_listed_merges(metadata, vocabulary, ids), byte_fallback=True)
+        runs = {run: [ids[run]] for length in range(1, _MAX_SPELLING + 1) if (run := "\n" * length) in ids}
         # Early files say not to add BOS, and the model cannot do without it.
-        return Encoder(built, missing, SPACE, "", adds_bos=True)
-    splitter = _splitter(metadata)
-    splits = [*map(_split, splitter.patterns), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    built = bpe(_listed_merges(metadata, vocabulary, ids), splits, ignore_merges=splitter.whole_words)
-    return Encoder(built, missing, " ", "", metadata.flag(KEY + "add_bos_token", splitter.adds_bos))
+        return Encoder(built, adds_bos=True, parts=_LINES, space=SPACE, whole_parts=runs)
+    splitter = _splitter(metadata, ids)
+    built = bpe(_listed_merges(metadata, vocabulary, ids), ignore_merges=splitter.whole_words)
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitter.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    built.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    return Encoder(built, metadata.flag(KEY + "add_bos_token", splitter.adds_bos), _PAGES)
 
 
-def _split(pattern: str) -> pre_tokenizers.PreTokenizer:
-    return pre_tokenizers.Split(Regex(pattern), "isolated")
-
-
-def _splitter(metadata: Metadata) -> Splitter:
+def _splitter(metadata: Metadata, ids: dict[str, int]) -> Splitter:
+    # Early Llama 3 files predate the key. This id belongs to their vocabulary alone.
+    if metadata.text(KEY + "pre", "default") == "default" and ids.get("<|eot_id|>") == 128_009:
+        return SPLITTERS["llama-bpe"]
     name = metadata.text(KEY + "pre")
     if name not in SPLITTERS:
         known = ", ".join(sorted(SPLITTERS))

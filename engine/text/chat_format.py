@@ -20,6 +20,8 @@ from pillion.engine.text.traits import Traits, find_traits
 
 # No request can spell it, since shields never stand side by side.
 _NEXT_QUESTION = f"{SHIELD}{SHIELD}"
+# Models heed these even under a template that does not mention them.
+_COMMON_MARKERS = "<tool_call></tool_call><tool_response></tool_response><think></think>"
 
 
 class ChatFormat:
@@ -33,7 +35,7 @@ class ChatFormat:
             for spelling, token in tokenizer.specials.items()
             if token in tokenizer.controls
             or token in tokenizer.end_tokens
-            or (len(spelling) > 2 and spelling[0] in "<[" and spelling in source)
+            or (len(spelling) > 2 and spelling[0] in "<[" and spelling in source + _COMMON_MARKERS)
         )
 
     @property
@@ -58,8 +60,10 @@ class ChatFormat:
             raise RequestError("the model's chat template gives an empty prompt for these messages", "messages")
 
         traits, in_reasoning = self.traits, False
-        if reply_header and traits.turn_end and text.endswith(traits.turn_end):
-            text += traits.reply_opening  # Gemma 4's template forgets it after a call that came with text
+        unasked = traits.turn_end and text.endswith(traits.turn_end) and not text.endswith(traits.reply_opening)
+        if reply_header and unasked:
+            # Gemma 4's template forgets to ask for the reply after a call that came with text.
+            text += traits.header if chat.thinking else traits.reply_opening
         places = self._places(text, messages, preamble, reply_header)
         if reply_header:
             opening = text[max(places, default=0) :]

@@ -13,6 +13,7 @@ _TURNS = {
     "<|start_header_id|>": ("<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>", "system", "assistant"),
     "<|start_of_role|>": ("<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>\n", "system", "assistant"),
 }
+_REASONING = {"<think>": "<think>", "<|channel>": "<|channel>thought"}
 _TEMPLATE = """\
 {%- set before, after, end, system, assistant = SETTINGS -%}
 {%- for message in messages -%}
@@ -27,4 +28,7 @@ _TEMPLATE = """\
 
 def default_template(specials: Container[str]) -> str:
     settings = next((settings for marker, settings in _TURNS.items() if marker in specials), _CHATML)
-    return _TEMPLATE.replace("SETTINGS", json.dumps(settings))
+    # A syntax is recognised from the template, so the template has to mention it.
+    reasoning = next((opener for marker, opener in _REASONING.items() if marker in specials), None)
+    note = f"{{#- Reasoning opens with {reasoning} -#}}\n" if reasoning else ""
+    return note + _TEMPLATE.replace("SETTINGS", json.dumps(settings))

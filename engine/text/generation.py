@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Set
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from pillion.engine.events import Delta, FinishReason, Logprob
 from pillion.engine.options import Options
 from pillion.engine.sampling import Logits, Sampler, log_total, require_finite, top_indices
@@ -14,6 +16,8 @@ from pillion.engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from pillion.engine.text.guide import Guide
+
+_NEVER = -1e20
 
 
 class Generation:
@@ -42,7 +46,7 @@ class Generation:
 
     def step(self, logits: Logits) -> Delta:
         """Takes the logits that follow the last token. The delta that sets `finish_reason` holds all that is left."""
-        logits = logits[: self._tokenizer.size]
+        logits = self._one_for_each_token(logits)
         token = self._next_token(logits)
         self.tokens.append(token)
         self._sampler.accept(token)
@@ -65,7 +69,7 @@ class Generation:
 
     def score(self, logits: Logits, token: int) -> Logprob:
         """The model's own log-probability of `token`, before any sampling option, and of its likeliest rivals."""
-        logits = logits[: self._tokenizer.size]
+        logits = self._one_for_each_token(logits)
         require_finite(logits)
         total = log_total(logits)
 
@@ -74,6 +78,11 @@ class Generation:
 
         rivals = top_indices(logits, self._options.logprobs).tolist() if self._options.logprobs else []
         return scored(token, tuple(map(scored, rivals)))
+
+    def _one_for_each_token(self, logits: Logits) -> Logits:
+        """An output matrix may be padded, or lack rows for image tokens at the vocabulary's end."""
+        lacking = self._tokenizer.size - logits.size
+        return np.pad(logits, (0, lacking), constant_values=_NEVER) if lacking > 0 else logits[: self._tokenizer.size]
 
     def _next_token(self, logits: Logits) -> int:
         self._spend_thinking_budget()

@@ -1,6 +1,7 @@
 """The grammar of a whole reply: free reasoning, then tool calls or an answer of the demanded shape."""
 
 import json
+import re
 from typing import Any
 
 from pillion.engine.errors import RequestError
@@ -13,6 +14,8 @@ from pillion.engine.text.validation import JsonCopier, require
 
 MAX_GRAMMAR = 256 << 10
 _FIELD = "constraint"
+_LARK_START = re.compile(r"^[ \t]*start[ \t]*:(?!:=)", re.MULTILINE)
+_GBNF_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[\w-]+')
 
 
 def reply_grammar(reply: ReplyFormat, constraint: Constraint | None) -> str | None:
@@ -65,8 +68,6 @@ def _call_rule(rules: Rules, reply: ReplyFormat, calls: CallSyntax) -> str:
 
 def _constraint_rule(rules: Rules, constraint: Constraint, grammars: list[dict[str, Any]]) -> str:
     """Adds to `grammars` if the constraint is one of its own."""
-    from llguidance import grammar_from
-
     definition = JsonCopier().copy(constraint.definition, _FIELD)
     require(len(str(definition)) <= MAX_GRAMMAR, _FIELD, f"at most {MAX_GRAMMAR:,} characters long")
     if constraint.kind == "json_schema":
@@ -74,11 +75,22 @@ def _constraint_rule(rules: Rules, constraint: Constraint, grammars: list[dict[s
         return rules.json(closed(definition), lenient=False)
     require(constraint.kind in ("regex", "grammar"), _FIELD, "of the kind json_schema, regex or grammar")
     require(isinstance(definition, str), _FIELD, f"text for a {constraint.kind}")
-    if constraint.kind == "grammar":
-        definition = definition.removeprefix("\ufeff").replace("\r\n", "\n")
-    try:
-        converted = json.loads(grammar_from(constraint.kind, definition))
-    except ValueError as error:
-        raise RequestError(f"{_FIELD} is not a valid grammar: {' '.join(str(error).split()):.300}", _FIELD) from None
-    grammars.append({**converted["grammars"][0], "name": "answer"})
+    grammars.append({"name": "answer", "lark_grammar": _as_lark(constraint.kind, definition)})
     return "@answer"
+
+
+def _as_lark(kind: str, definition: str) -> str:
+    from llguidance import regex_to_lark
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    if kind == "regex":
+        return f"start: /{regex_to_lark(definition)}/"
+    definition = definition.removeprefix("\ufeff").replace("\r\n", "\n")
+    if _LARK_START.search(definition):
+        return definition
+    # The converter renames `root` to `start`, so that name has to be free.
+    definition = _GBNF_TOKEN.sub(lambda token: "start-rule" if token[0] == "start" else token[0], definition)
+    try:
+        return gbnf_to_lark(definition)
+    except Exception as error:  # the converter raises several kinds, Exception itself among them
+        raise RequestError(f"{_FIELD} is not valid GBNF: {' '.join(str(error).split()):.300}", _FIELD) from None

@@ -29,7 +29,7 @@ def _cased_words() -> str:
 
 
 _THREE_DIGITS = _words(digits=r"\p{N}{1,3}")
-_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_CJK = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
 
 _FAMILIES = {
     ("gpt-2", "mpt", "olmo"): Splitter((_GPT2,)),

@@ -78,7 +78,9 @@ def find_traits(source: str, render: Render) -> Traits:
     turn_end = commonprefix([asking, after_question(attempt([_QUESTION], reply_header=False))])  # noqa: RUF071
     handover = commonprefix([asking, answering])  # noqa: RUF071
     if reasoning:
-        handover = handover.partition(reasoning.opener)[0]
+        # One rendering may go on with the opener and the other with the closer, which begin alike.
+        handover = handover.partition(reasoning.opener)[0].partition(reasoning.closer)[0]
+        handover = handover.removesuffix(reasoning.opener[0])
     header = handover.removeprefix(turn_end) or handover
 
     return Traits(

@@ -64,7 +64,8 @@ class Vocabulary:
 
 def read_vocabulary(metadata: Metadata) -> tuple[Vocabulary, dict[str, int]]:
     """The vocabulary, and the id of each spelling, which is too large to keep once the encoder is built."""
-    kind = metadata.text(KEY + "model")
+    # Ollama's Gemma 4 files call their tokenizer "llama".
+    kind = "gemma4" if metadata.text(KEY + "pre", "") == "gemma4" else metadata.text(KEY + "model")
     if kind not in KINDS:
         raise ModelError(f"the tokenizer {quoted(kind)} is not supported; Pillion knows {', '.join(KINDS)}")
     spellings = metadata.texts(KEY + "tokens")
@@ -87,9 +88,12 @@ def read_vocabulary(metadata: Metadata) -> tuple[Vocabulary, dict[str, int]]:
             types[token] = CONTROL
     named_ends = {token for token in (eos, *map(named, _END_KEYS)) if token is not None}
 
-    listed = metadata.integers(KEY + "suppress_tokens").tolist() if KEY + "suppress_tokens" in metadata else []
-    suppressed = tuple(token for token in listed if 0 <= token < len(spellings))
-    return Vocabulary(kind, spellings, bytes(types), bos, eos, frozenset(spelled_ends | named_ends), suppressed), ids
+    def listed(name: str) -> tuple[int, ...]:
+        tokens = metadata.integers(KEY + name).tolist() if KEY + name in metadata else []
+        return tuple(token for token in tokens if 0 <= token < len(spellings))
+
+    end_tokens = frozenset((*spelled_ends, *named_ends, *listed("eos_token_ids")))
+    return Vocabulary(kind, spellings, bytes(types), bos, eos, end_tokens, listed("suppress_tokens")), ids
 
 
 def _read_types(metadata: Metadata, size: int) -> bytearray:
