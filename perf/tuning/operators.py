@@ -19,9 +19,9 @@ from pillion.quant.formats import FORMATS
 # A chain is long enough to outgrow the processor's caches, unless its arithmetic takes long before that.
 CHAIN_BYTES = 400e6
 CHAIN_PRODUCTS = 10e9
-LONGEST_CHAIN = 1024
+LONGEST_CHAIN = 256  # a node finds its width by recursion
 DISTINCT_BLOCKS = 4096
-VOCABULARY = 32
+VOCABULARY = 16
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def time_attention(heads: Heads, cache_type: CacheType, shape: StepShape, thread
 
 def _link_seconds(last: Node, work: Work, shape: StepShape, cache: CacheType, threads: int, budget: float) -> float:
     graph = Graph(last, trained_context=shape.depth + shape.tokens)
-    with Step(graph, StateLayout(graph, cache), shape, threads, range(min(VOCABULARY, last.width))) as step:
+    with Step(graph, StateLayout(graph, cache), shape, threads, range(VOCABULARY)) as step:
         return step.seconds(budget) / work.links
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from perf import ceilings, load, startup
 from perf.errors import BenchmarkError
-from perf.tuning import commands, operators
+from perf.tuning import commands
 from perf.tuning.step import Step, StepShape
 from pillion.engine import portable
 from pillion.engine.cpu.kernel_cache import chosen_isa, load_kernels
@@ -18,9 +18,7 @@ from tests.perf.conftest import MACHINE
 
 
 @pytest.fixture
-def run(quiet_machine, monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(operators, "LONGEST_CHAIN", 3)
-
+def run(quiet_machine, capsys, tmp_path):
     def results(command, *arguments, **options):
         command(*arguments, seconds=0, as_json=True, plot=tmp_path / "plot.png", **options)
         assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
