@@ -9,6 +9,8 @@ from enum import IntEnum
 from pillion.engine.cache.tree import RECOMPUTE_WEIGHT, Block, Tokens
 from pillion.engine.state_layout import PAGE_TOKENS
 
+SPARE_SPACING = 512
+
 
 class Worth(IntEnum):
     SPARE = 0  # of use only if the history is edited
@@ -34,11 +36,19 @@ class Checkpoint:
         return self.block.checkpoints.get(self.tail) is self
 
     @property
-    def rank(self) -> int:
-        """The lowest is evicted first. A checkpoint saves the tokens since the one before it."""
+    def saved(self) -> int:
+        """The tokens since the checkpoint before it."""
         fallback = next(self.earlier(), None)
-        saved = self.position - (fallback.position if fallback else 0)
-        return self.used + (RECOMPUTE_WEIGHT * saved if self.worth else 0)
+        return self.position - (fallback.position if fallback else 0)
+
+    @property
+    def rank(self) -> int:
+        """The lowest is evicted first."""
+        return self.used + (RECOMPUTE_WEIGHT * self.saved if self.worth else 0)
+
+    @property
+    def is_crowded(self) -> bool:
+        return self.worth == Worth.SPARE and self.saved < SPARE_SPACING
 
     def earlier(self) -> Iterator[Checkpoint]:
         while self.previous and not self.previous.is_cached:

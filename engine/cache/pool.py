@@ -54,7 +54,19 @@ class Pool:
 
     @property
     def needs_eviction(self) -> bool:
-        return not self._recycled and (self._touched == self.size.count or self.cached > self.size.cache_limit)
+        return not self._recycled and self._is_grown
+
+    @property
+    def has_recycled(self) -> bool:
+        return bool(self._recycled)
+
+    def touch_ahead(self, wanted: int) -> int | None:
+        """A fresh unit for the caller to write to, if fewer than `wanted` are free and already written."""
+        if len(self._recycled) >= wanted or self._is_grown:
+            return None
+        self._recycled.insert(0, self._touched)
+        self._touched += 1
+        return self._recycled[0]
 
     def take(self) -> int:
         """A free unit, pinned."""
@@ -77,6 +89,10 @@ class Pool:
 
     def drop(self, unit: int) -> None:
         self._let_go(self.keeps, unit)
+
+    @property
+    def _is_grown(self) -> bool:
+        return self._touched == self.size.count or self.cached > self.size.cache_limit
 
     def _let_go(self, holders: Counter[int], unit: int) -> None:
         holders[unit] -= 1

@@ -103,6 +103,7 @@ class PrefixCache:
         self.tree.branch_off(path[-1])
 
         # Taking a unit may evict the one to be copied, or be that one. Either way, nothing has written to it yet.
+        self._thin_out()
         lease.slot = self._take(self.slots)
         if self.is_recurrent and match.checkpoint and match.checkpoint.slot != lease.slot:
             self._copier.copy_slot(match.checkpoint.slot, lease.slot)
@@ -115,8 +116,12 @@ class PrefixCache:
 
     def reserve(self, lease: Lease, tokens: int) -> bool:
         """Promises the lease room for `tokens` in all, if there is that much."""
-        needs = [pages_held(pool.size.window, tokens, self._batch_tokens) for pool in self.pools]
-        needs[self._full] -= len(lease.pages[self._full])
+        longest_span = min(self._batch_tokens, len(lease.tokens) - lease.position)
+        needs = [
+            max(pages_held(pool.size.window, tokens, longest_span), promised)
+            for pool, promised in zip(self.pools, lease.promised, strict=True)
+        ]
+        needs[self._full] = pages_for(tokens) - len(lease.pages[self._full])
         extras = [need - promised for need, promised in zip(needs, lease.promised, strict=True)]
         if any(extra > pool.unpromised for pool, extra in zip(self.pools, extras, strict=True)):
             return False
@@ -159,6 +164,7 @@ class PrefixCache:
         checkpoint = self._new_checkpoint(lease, position, worth)
         if not checkpoint:
             return
+        self._thin_out()
         if self.slots.needs_eviction:
             victim = min(self.checkpoints, key=_RANK, default=None)
             if not victim or (victim.rank > checkpoint.rank and worth != Worth.SHARED):
@@ -249,6 +255,12 @@ class PrefixCache:
             self._drop(checkpoint)
         self.tree.remove(leaf)
         self.evicted_tokens += len(leaf.tokens)
+
+    def _thin_out(self) -> None:
+        """A spare checkpoint that saves little is not worth touching fresh memory for another slot."""
+        crowded = (checkpoint for checkpoint in self.checkpoints if checkpoint.is_crowded)
+        if self.is_recurrent and not self.slots.has_recycled and (oldest := next(crowded, None)):
+            self._drop(oldest)
 
     def _take(self, pool: Pool) -> int:
         while pool.needs_eviction:

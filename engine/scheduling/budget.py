@@ -17,10 +17,10 @@ _TYPICAL_REQUEST = 512 + REPLY_RESERVE
 _MOST_CHECKPOINTS = 256
 _FEW_CHECKPOINTS = 3
 
-# Shares of the machine, when no budget is given.
-_BUDGET_SHARE = 2 / 3
-_LEAST_STATE_SHARE = 1 / 12
-_CACHE_SHARE = 1 / 8
+# When no budget is given:
+_STATE_SHARE = 1 / 2  # of what the weights leave
+_LEAST_STATE_SHARE = 1 / 12  # of the machine
+_CACHE_SHARE = 1 / 8  # of the machine
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _default_room(model: Footprint, settings: Settings, context: int, machine: i
         )
     conversation = model.state_bytes(context, 1 + _FEW_CHECKPOINTS)
     cache = max(conversation, min(int(machine * _CACHE_SHARE), 4 * settings.parallel * conversation))
-    room = max(least, int(machine * _BUDGET_SHARE) - model.weights - workspace)
+    room = max(least, int((machine - model.weights - workspace) * _STATE_SHARE))
     return min(room, settings.parallel * model.state_bytes(context) + cache), cache
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from pillion.engine.cache.checkpoints import Worth
+from pillion.engine.cache.checkpoints import SPARE_SPACING, Worth
 from pillion.engine.scheduling.request import Request
 
 INTERVAL = 2048
-_TURN_SPACING = 512
 _WORTH_A_PASS = 256  # with this many tokens at stake, one more pass over the weights hardly counts
 _LONGEST_STAMP = 32
 
@@ -23,7 +22,7 @@ def plan_marks(request: Request, start: int) -> dict[int, Worth]:
 
     previous, turns = start, set(request.turns)
     for position in sorted({*marks, *turns, *range(INTERVAL, end, INTERVAL)}):
-        if position - previous >= (_TURN_SPACING if position in turns else INTERVAL // 2):
+        if position - previous >= (SPARE_SPACING if position in turns else INTERVAL // 2):
             marks.setdefault(position, Worth.SPARE)
         if position in marks:
             previous = max(previous, position)

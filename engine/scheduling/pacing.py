@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pillion.engine.graph import Graph, Route
 
 _ALONE_SECONDS = 0.4  # a request that arrives meanwhile waits this long for its turn
-_SOLE_USER_SECONDS = 2.0  # with one seat, only a cancel can be waiting
+_SOLE_USER_SECONDS = 1.0  # with one seat, only a cancel can be waiting
 _SHARED_SECONDS = 0.12  # replies are streaming, and stand still for the step
 _LEAST_SHARED = 32
 _LEAST_MEASURED = 16

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from functools import partial
 from operator import add
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from threading import Condition, Event, Thread
 from time import perf_counter
 
@@ -16,10 +16,12 @@ from pillion.engine.errors import BusyError, ClosedError, GenerationError, Pilli
 from pillion.engine.events import FinishReason, Outcome, Timings
 from pillion.engine.scheduling.job import Job
 from pillion.engine.scheduling.scheduler import Scheduler
+from pillion.engine.scheduling.warming import warm_up
 from pillion.engine.state_layout import PAGE_TOKENS
 from pillion.engine.status import Totals
 
 _LONGEST_RETRY = 60
+_SETTLING_SECONDS = 0.05  # a program that asks one question has closed the engine by then
 _log = logging.getLogger(__name__)
 
 
@@ -111,7 +113,7 @@ class Worker:
                 elif scheduler.has_work:
                     self._step()
                 elif self._lent or not self._stopped:
-                    inbox.get()()
+                    self._await_message()()
                 elif inbox.empty():
                     return
             except StateLostError:
@@ -121,6 +123,15 @@ class Worker:
                 scheduler.start_over()
             except Exception as error:
                 self._break_down(error)
+
+    def _await_message(self) -> Callable[[], None]:
+        if self.totals.steps:
+            with suppress(Empty):
+                return self._inbox.get(timeout=_SETTLING_SECONDS)
+            for _ in warm_up(self.scheduler.cache, self.backend):
+                if not self._inbox.empty():
+                    break
+        return self._inbox.get()
 
     def _step(self) -> None:
         for job in self.scheduler.admit():
