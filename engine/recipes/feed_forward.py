@@ -7,15 +7,16 @@ from pillion.engine.recipes.scope import Scope
 
 Gate = Literal["silu", "gelu"]
 MOST_EXPERTS = 4096
+EXPERT_WIDTH = "expert_feed_forward_length"
 
 
 def has_experts(layer: Scope) -> bool:
-    return "ffn_gate_inp.weight" in layer.weights
+    return "ffn_gate_inp.weight" in layer.weights or "ffn_down_exps.weight" in layer.weights
 
 
-def feed_forward(layer: Scope, x: Node, expert_width_key: str = "expert_feed_forward_length") -> Node:
+def feed_forward(layer: Scope, x: Node, expert_width_key: str = EXPERT_WIDTH) -> Node:
     """Whichever kind the layer has."""
-    return experts(layer, x, route(layer, x), expert_width_key) if has_experts(layer) else dense(layer, x)
+    return experts(layer, x, route(layer, x), width_key=expert_width_key) if has_experts(layer) else dense(layer, x)
 
 
 def dense(layer: Scope, x: Node, gate: Gate = "silu") -> Node:
@@ -37,7 +38,7 @@ def route(layer: Scope, x: Node) -> Route:
     return Route(layer.linear("ffn_gate_inp", x, count), layer.keys.count("expert_used_count", highest=count))
 
 
-def experts(layer: Scope, x: Node, picked: Route, width_key: str, gate: Gate = "silu") -> Node:
+def experts(layer: Scope, x: Node, picked: Route, gate: Gate = "silu", width_key: str = EXPERT_WIDTH) -> Node:
     weights, count = layer.weights, picked.logits.width
     width = layer.keys.count(width_key, weights.peek("ffn_down_exps.weight").columns)
     weights.unfuse("ffn_gate_up_exps", {"ffn_gate_exps": width, "ffn_up_exps": width})

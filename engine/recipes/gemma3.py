@@ -8,12 +8,12 @@ from pillion.engine.recipes.keys import Keys
 from pillion.engine.recipes.rotation import read_rotation, read_window_rotation
 from pillion.engine.recipes.scope import EPSILON, Scope
 
-LAYERS_OF_27B = 62
+LAYERS_OF_1B, LAYERS_OF_4B, LAYERS_OF_12B, LAYERS_OF_27B = 26, 34, 48, 62
 
 
 def gemma3(model: Scope) -> Node:
-    _complete_ollama_keys(model.keys)
     layers = model.layers()
+    _mend_ollama_keys(model.keys, len(layers))
     size = read_head_size(layers[0])
     rotation, window_rotation = read_rotation(model, size), read_window_rotation(model, size)
     embedding = embed(model)
@@ -36,10 +36,13 @@ def read_window(layer: Scope) -> int | None:
     return window if slides and window else None
 
 
-def _complete_ollama_keys(keys: Keys) -> None:
-    """Ollama's files leave out what its own code knew, including the stretch of the long-context models."""
+def _mend_ollama_keys(keys: Keys, layers: int) -> None:
+    """Ollama's files leave out what its own code knew, and its 1B has a cap on logits that the model lacks."""
     nested_bases = any(".rope.local." in name or ".rope.global." in name for name in keys.spelled.values())
-    if EPSILON not in keys or "mm.tokens_per_image" in keys or nested_bases:
-        keys.assume({EPSILON: 1e-6, "rope.freq_base": 1e6})
-        if keys.count("context_length") >= 131_072:
-            keys.assume({"rope.scaling.factor": 8.0})
+    if EPSILON in keys and "mm.tokens_per_image" not in keys and not nested_bases:
+        return
+    keys.assume({EPSILON: 1e-6, "rope.freq_base": 1e6})
+    if layers in (LAYERS_OF_4B, LAYERS_OF_12B, LAYERS_OF_27B) or keys.count("context_length") >= 131_072:
+        keys.assume({"rope.scaling.factor": 8.0})
+    if layers == LAYERS_OF_1B:
+        keys.values.pop("final_logit_softcapping", None)

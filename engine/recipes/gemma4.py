@@ -15,6 +15,7 @@ def gemma4(model: Scope) -> Node:
     keys, layers = model.keys, model.layers()
     size, window_size = read_head_size(layers[0]), read_head_size(layers[0], "_swa")
     rotation, window_rotation = read_rotation(model, size), read_window_rotation(model, window_size)
+    keys.count("attention.sliding_window")  # required: without it, Gemma 3's rule would make every layer global
     sharing = keys.count("attention.shared_kv_layers", 0, lowest=0, highest=len(layers))
     embedding = embed(model)
     x = embedding * embedding.width**0.5
@@ -55,7 +56,7 @@ def _feed_forward(layer: Scope, x: Node) -> Node:
         return common
     router_weight = layer.weights.floats("ffn_gate_inp.scale", x.width) * np.float32(x.width**-0.5)
     picked = route(layer, Norm(x, router_weight, layer.epsilon))
-    routed = experts(layer, layer.norm("pre_ffw_norm_2", x), picked, "expert_feed_forward_length", "gelu")
+    routed = experts(layer, layer.norm("pre_ffw_norm_2", x), picked, "gelu")
     return layer.norm("post_ffw_norm_1", common) + layer.norm("post_ffw_norm_2", routed)
 
 

@@ -71,7 +71,10 @@ class Keys:
 
     def flag(self, key: str, default: bool | None = None) -> bool:
         if self.layer is not None and self.is_array(key):  # arrays of flags are also written as whole numbers
-            return bool(self._entry(key)[self._name(key)])
+            entry = self._entry(key)[self._name(key)]
+            if entry not in (0, 1):
+                raise self.invalid(key, f"{entry} for layer {self.layer}", "a list of flags")
+            return bool(entry)
         return self._entry(key).flag(self._name(key), default)
 
     def choice(self, key: str, choices: tuple[str, ...]) -> str:

@@ -4,7 +4,7 @@ from pillion.engine.graph import Activation, Columns, Node
 from pillion.engine.recipes.attention import Heads, read_head_size, read_heads
 from pillion.engine.recipes.delta_net import delta_net
 from pillion.engine.recipes.ends import embed, logits
-from pillion.engine.recipes.feed_forward import feed_forward, shared_expert
+from pillion.engine.recipes.feed_forward import dense, experts, has_experts, route, shared_expert
 from pillion.engine.recipes.rotation import read_rotation
 from pillion.engine.recipes.scope import Scope
 
@@ -22,9 +22,11 @@ def qwen35(model: Scope) -> Node:
         else:
             x += _gated_attention(read_heads(layer, size, rotation, query_parts=2), normed)
         normed = layer.norm("post_attention_norm", x)
-        x += feed_forward(layer, normed)
-        if "ffn_down_shexp.weight" in layer.weights or layer.keys.count("expert_count", 0, lowest=0):
+        if has_experts(layer):
+            x += experts(layer, normed, route(layer, normed))
             x += shared_expert(layer, normed) * Activation(layer.linear("ffn_gate_inp_shexp", normed, 1), "sigmoid")
+        else:
+            x += dense(layer, normed)
     return logits(model, x, embedding)
 
 

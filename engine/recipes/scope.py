@@ -34,7 +34,7 @@ class Scope:
         blocks = self.keys.count("block_count", highest=MOST_LAYERS)
         count = blocks - self.keys.count("nextn_predict_layers", 0, lowest=0, highest=blocks - 1)
         self.weights.skip(*(f"blk.{index}." for index in range(count, blocks)))
-        if count < blocks and "blk.0.attn_norm.weight" not in self.weights:
+        if count < blocks and not any(name.startswith("blk.") for name in self.weights.untaken):
             raise ModelError("it holds only a multi-token prediction block; use the main model's file")
         return [
             Scope(self.keys.of_layer(index, (count, blocks)), self.weights.of_layer(index), index)

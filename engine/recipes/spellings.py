@@ -1,6 +1,8 @@
 """What files hold besides the keys and tensors that recipes read. Keys are named without their architecture."""
 
-OLLAMA_KEYS = {
+KEY_SPELLINGS = {
+    "rope.scale_linear": "rope.scaling.factor",  # in early files
+    # Ollama's
     "rope.global.freq_base": "rope.freq_base",
     "rope.local.freq_base": "rope.freq_base_swa",
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
@@ -8,11 +10,17 @@ OLLAMA_KEYS = {
     "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
     "norm_top_k_prob": "expert_weights_norm",
 }
-KEY_SPELLINGS = OLLAMA_KEYS | {"rope.scale_linear": "rope.scaling.factor"}
 
 TENSOR_SPELLINGS = {  # Ollama's, within a layer
-    "ssm_dt": "ssm_dt.bias",
+    "attn_post_norm.weight": "post_attention_norm.weight",
     "ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale",
+    "ffn_post_norm.weight": "post_ffw_norm.weight",
+    "ffn_post_norm_1.weight": "post_ffw_norm_1.weight",
+    "ffn_post_norm_2.weight": "post_ffw_norm_2.weight",
+    "ffn_pre_norm.weight": "ffn_norm.weight",
+    "ffn_pre_norm_2.weight": "pre_ffw_norm_2.weight",
+    "layer_scalar": "layer_output_scale.weight",
+    "ssm_dt": "ssm_dt.bias",
 }
 
 INERT_KEYS = (
