@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pillion.engine.graph import Attention, KeyValues, Node, Rotary, Rotation
 from pillion.engine.recipes.keys import Keys
+from pillion.engine.recipes.rotation import read_rotation, read_window_rotation
 from pillion.engine.recipes.scope import Scope
 
 HEAD_STEP = 16
@@ -18,11 +19,27 @@ def checked_head_size(keys: Keys, key: str, default: int | None = None) -> int:
     return size
 
 
-def read_head_size(layer: Scope, suffix: str = "") -> int:
-    keys = layer.keys
-    size = checked_head_size(
-        keys, f"attention.key_length{suffix}", keys.count("embedding_length") // _query_heads(keys)
-    )
+@dataclass(frozen=True)
+class HeadKind:
+    """What the heads of many layers have in common."""
+
+    size: int
+    rotation: Rotation | None
+
+
+def read_head_kind(model: Scope, *, adjacent: bool = False) -> HeadKind:
+    even_share = model.keys.count("embedding_length") // _query_heads(model.layers[0].keys)
+    size = _key_and_value_size(model.keys, "", even_share)
+    return HeadKind(size, read_rotation(model, size, adjacent=adjacent))
+
+
+def read_window_head_kind(model: Scope, usual: HeadKind) -> HeadKind:
+    size = _key_and_value_size(model.keys, "_swa", usual.size)
+    return HeadKind(size, read_window_rotation(model, size))
+
+
+def _key_and_value_size(keys: Keys, suffix: str, default: int) -> int:
+    size = checked_head_size(keys, f"attention.key_length{suffix}", default)
     value_size = keys.count(f"attention.value_length{suffix}", size)
     if value_size != size:
         raise keys.invalid(f"attention.value_length{suffix}", value_size, f"{size}, the size of a key")
@@ -69,15 +86,15 @@ class Heads:
         return Attention(self.rotated(queries), cache, scale or self.size**-0.5)
 
 
-def read_heads(layer: Scope, size: int, rotation: Rotation | None, *, query_parts: int = 1) -> Heads:
-    """`query_parts` is how many runs of `size` values the query projection yields for each head."""
-    count = _query_heads(layer.keys)
+def read_heads(layer: Scope, kind: HeadKind, *, query_parts: int = 1) -> Heads:
+    """`query_parts` is how many runs of a head's size the query projection yields for each head."""
+    size, count = kind.size, _query_heads(layer.keys)
     stored = layer.keys.count("attention.head_count_kv", count)
     if count % stored:
         raise layer.keys.invalid("attention.head_count_kv", stored, f"a divisor of the {count} query heads")
     rows = {"attn_q": query_parts * count * size, "attn_k": stored * size, "attn_v": stored * size}
     layer.weights.unfuse("attn_qkv", rows)
-    return Heads(layer, count, stored, size, rotation)
+    return Heads(layer, count, stored, size, kind.rotation)
 
 
 def self_attention(

@@ -1,27 +1,25 @@
 """Gemma 3: mostly sliding windows, and a norm on both sides of each branch."""
 
 from pillion.engine.graph import Node
-from pillion.engine.recipes.attention import read_head_size, read_heads, self_attention
+from pillion.engine.recipes.attention import read_head_kind, read_heads, read_window_head_kind, self_attention
 from pillion.engine.recipes.ends import capped_logits, embed
 from pillion.engine.recipes.feed_forward import dense
 from pillion.engine.recipes.keys import Keys
-from pillion.engine.recipes.rotation import read_rotation, read_window_rotation
 from pillion.engine.recipes.scope import EPSILON, Scope
 
 LAYERS_OF_1B, LAYERS_OF_4B, LAYERS_OF_12B, LAYERS_OF_27B = 26, 34, 48, 62
 
 
 def gemma3(model: Scope) -> Node:
-    layers = model.layers()
-    _mend_ollama_keys(model.keys, len(layers))
-    size = read_head_size(layers[0])
-    rotation, window_rotation = read_rotation(model, size), read_window_rotation(model, size)
+    _mend_ollama_keys(model.keys, len(model.layers))
+    kind = read_head_kind(model)
+    window_kind = read_window_head_kind(model, kind)
     embedding = embed(model)
     x = embedding * embedding.width**0.5
-    for layer in layers:
+    for layer in model.layers:
         window = read_window(layer)
-        heads = read_heads(layer, size, window_rotation if window else rotation)
-        scale = (x.width / heads.count if len(layers) == LAYERS_OF_27B else size) ** -0.5  # files do not store it
+        heads = read_heads(layer, window_kind if window else kind)
+        scale = (x.width / heads.count if len(model.layers) == LAYERS_OF_27B else heads.size) ** -0.5  # not stored
         attended = self_attention(heads, layer.norm("attn_norm", x), head_norms=True, scale=scale, window=window)
         x += layer.norm("post_attention_norm", attended)
         x += layer.norm("post_ffw_norm", dense(layer, layer.norm("ffn_norm", x), "gelu"))

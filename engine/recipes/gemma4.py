@@ -3,29 +3,28 @@
 import numpy as np
 
 from pillion.engine.graph import Activation, Columns, Embedding, KeyValues, Node, Norm
-from pillion.engine.recipes.attention import Heads, read_head_size, read_heads
+from pillion.engine.recipes.attention import Heads, read_head_kind, read_heads, read_window_head_kind
 from pillion.engine.recipes.ends import capped_logits, embed
 from pillion.engine.recipes.feed_forward import dense, experts, has_experts, route
 from pillion.engine.recipes.gemma3 import read_window
-from pillion.engine.recipes.rotation import read_rotation, read_window_rotation
 from pillion.engine.recipes.scope import Scope, scaled
 
 
 def gemma4(model: Scope) -> Node:
-    keys, layers = model.keys, model.layers()
-    size, window_size = read_head_size(layers[0]), read_head_size(layers[0], "_swa")
-    rotation, window_rotation = read_rotation(model, size), read_window_rotation(model, window_size)
+    keys = model.keys
+    kind = read_head_kind(model)
+    window_kind = read_window_head_kind(model, kind)
     keys.count("attention.sliding_window")  # required: without it, Gemma 3's rule would make every layer global
-    sharing = keys.count("attention.shared_kv_layers", 0, lowest=0, highest=len(layers))
+    sharing = keys.count("attention.shared_kv_layers", 0, lowest=0, highest=len(model.layers))
     embedding = embed(model)
     x = embedding * embedding.width**0.5
-    layer_inputs = _layer_inputs(model, x, len(layers), embedding.table.rows)
+    layer_inputs = _layer_inputs(model, x, len(model.layers), embedding.table.rows)
     caches: dict[int | None, KeyValues] = {}  # the latest of each kind, by window
-    for layer in layers:
+    for layer in model.layers:
         window = read_window(layer)
-        heads = read_heads(layer, window_size, window_rotation) if window else read_heads(layer, size, rotation)
+        heads = read_heads(layer, window_kind if window else kind)
         normed = layer.norm("attn_norm", x)
-        if layer.index < len(layers) - sharing:
+        if layer.index < len(model.layers) - sharing:
             caches[window] = _cache(heads, normed, window)
         elif window in caches:
             layer.weights.skip("attn_k.", "attn_k_norm.", "attn_v.")

@@ -1,25 +1,24 @@
 """Granite, dense or with experts: Llama with a scale on the embedding, the branches, attention and the logits."""
 
 from pillion.engine.graph import Node
-from pillion.engine.recipes.attention import read_head_size, read_heads, self_attention
+from pillion.engine.recipes.attention import HeadKind, read_head_kind, read_heads, self_attention
 from pillion.engine.recipes.ends import embed, logits
 from pillion.engine.recipes.feed_forward import feed_forward, shared_expert
-from pillion.engine.recipes.rotation import read_rotation
 from pillion.engine.recipes.scope import Scope, scaled
 
 
 def granite(model: Scope) -> Node:
-    keys, layers = model.keys, model.layers()
-    size = read_head_size(layers[0])
-    rotation = read_rotation(model, size, adjacent=True)
-    rotates = keys.flag("rope.scaling.finetuned", True)
+    keys = model.keys
+    kind = read_head_kind(model, adjacent=True)
+    if not keys.flag("rope.scaling.finetuned", True):  # Granite borrows this key as a switch
+        kind = HeadKind(kind.size, rotation=None)
     attention_scale = keys.factor("attention.scale")
     # The stream is kept in units of the branches' scale, which only the norms then need to know.
     unit = keys.factor("residual_scale") or 1
     embedding = embed(model)
     x = scaled(embedding, (keys.factor("embedding_scale") or 1) / unit)
-    for layer in layers:
-        heads = read_heads(layer, size, rotation if rotates else None)
+    for layer in model.layers:
+        heads = read_heads(layer, kind)
         x += self_attention(heads, layer.norm("attn_norm", x, before=unit), scale=attention_scale)
         normed = layer.norm("ffn_norm", x, before=unit)
         x += feed_forward(layer, normed, expert_width_key="feed_forward_length")

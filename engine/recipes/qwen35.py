@@ -1,26 +1,23 @@
 """Qwen3.5 and later, dense or with experts: gated delta nets, with gated attention in every few layers."""
 
 from pillion.engine.graph import Activation, Columns, Node
-from pillion.engine.recipes.attention import Heads, read_head_size, read_heads
+from pillion.engine.recipes.attention import Heads, read_head_kind, read_heads
 from pillion.engine.recipes.delta_net import delta_net
 from pillion.engine.recipes.ends import embed, logits
 from pillion.engine.recipes.feed_forward import dense, experts, has_experts, route, shared_expert
-from pillion.engine.recipes.rotation import read_rotation
 from pillion.engine.recipes.scope import Scope
 
 
 def qwen35(model: Scope) -> Node:
-    layers = model.layers()
-    size = read_head_size(layers[0])
-    rotation = read_rotation(model, size)
+    kind = read_head_kind(model)
     embedding = embed(model)
     x: Node = embedding
-    for layer in layers:
+    for layer in model.layers:
         normed = layer.norm("attn_norm", x)
         if _is_recurrent(layer):
             x += delta_net(layer, normed)
         else:
-            x += _gated_attention(read_heads(layer, size, rotation, query_parts=2), normed)
+            x += _gated_attention(read_heads(layer, kind, query_parts=2), normed)
         normed = layer.norm("post_attention_norm", x)
         if has_experts(layer):
             x += experts(layer, normed, route(layer, normed))

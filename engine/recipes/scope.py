@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -29,6 +30,7 @@ class Scope:
     def epsilon(self) -> float:
         return self.keys.real(EPSILON, lowest=1e-20, highest=1.0)
 
+    @cached_property
     def layers(self) -> list[Scope]:
         """The layers of the main pass. The blocks after them, which predict further tokens, are skipped."""
         blocks = self.keys.count("block_count", highest=MOST_LAYERS)
