@@ -3,8 +3,8 @@
 import io
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import click
@@ -67,29 +67,31 @@ def read_input(newline: str | None) -> str:
 
 @contextmanager
 def progress_display() -> Iterator["Progress"]:
-    """Bars on a terminal, and one line per stage anywhere else."""
+    """Bars on a terminal, and one line per stage anywhere else. A warm start reports nothing, and pays for neither."""
+    stages: dict[str, Callable[[int, int], None]] = {}
+    with ExitStack() as showing:
+
+        def report(stage: str, done: int, total: int) -> None:
+            if stage not in stages:
+                showing.close()
+                stages[stage] = showing.enter_context(_stage_display(harmless(stage)))
+            stages[stage](done, total)
+
+        yield report
+
+
+@contextmanager
+def _stage_display(stage: str) -> Iterator[Callable[[int, int], None]]:
     if not sys.stderr.isatty():
-        announced: set[str] = set()
-
-        def announce(stage: str, done: int, total: int) -> None:
-            if done < total and stage not in announced:
-                announced.add(stage)
-                note(f"{stage}...")
-
-        yield announce
+        note(f"{stage}...")
+        yield lambda done, total: None
         return
 
     from rich import progress
     from rich.console import Console
 
     label = progress.TextColumn("{task.description}", markup=False)
-    columns = label, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
-    tasks: dict[str, progress.TaskID] = {}
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bars:
-
-        def draw(stage: str, done: int, total: int) -> None:
-            if stage not in tasks:
-                tasks[stage] = bars.add_task(harmless(stage))
-            bars.update(tasks[stage], completed=done, total=total or None)
-
-        yield draw
+    columns = label, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn()
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(stage)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field
-from pydantic_core import from_json
 
 from pillion.api.wire.blocks import Block, block_steps, whole_blocks
-from pillion.api.wire.bodies import Body, Json
+from pillion.api.wire.bodies import Body, Items, Json
 from pillion.api.wire.problems import Problem, unsupported
 from pillion.api.wire.replies import EventStream, TextEvent, collect, event, follow, new_id, outcome_of, timings
 from pillion.api.wire.routing import Router
 from pillion.api.wire.sampling import ResponseFormat, SamplingFields
 from pillion.api.wire.service import Service
 from pillion.api.wire.thinking import ThinkingFields
-from pillion.api.wire.tools import Function, tool_call
+from pillion.api.wire.tools import Function, parse_arguments, tool_call
 from pillion.engine import Conversation, Options, Outcome, Reply
 
 ERROR_TYPES = {
@@ -61,13 +60,13 @@ class ContentBlock(TextBlock):
     name: str = ""
     input: Json = Field(default={})
     tool_use_id: str = ""
-    content: str | list[TextBlock] = ""
+    content: str | Items[TextBlock] = ""
     is_error: bool = False
 
 
 class Turn(Body):
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | list[ContentBlock]
+    content: str | Items[ContentBlock]
 
 
 class CustomTool(Function):
@@ -82,16 +81,22 @@ class ToolChoice(Body):
 
 
 class OutputConfig(Body):
+    effort: str | None = None
     format: ResponseFormat | None = None
 
 
 class MessagesInput(ThinkingFields):
     """The part of a request that makes the prompt."""
 
-    messages: list[Turn] = Field(fail_fast=True)
-    system: str | list[TextBlock] = ""
-    tools: list[CustomTool] = Field(default=[], fail_fast=True)
+    messages: Items[Turn] = Field(min_length=1)
+    system: str | Items[TextBlock] = ""
+    tools: Items[CustomTool] = Field(default=[])
     tool_choice: ToolChoice = ToolChoice()
+    output_config: OutputConfig = OutputConfig()
+
+    def dialect_effort(self) -> str | None:
+        """Here an effort bounds thinking, and does not ask for it."""
+        return self.output_config.effort if self.thinking else None
 
     def renames(self) -> dict[str, str]:
         names = super().renames()
@@ -118,7 +123,6 @@ class MessagesInput(ThinkingFields):
 
 
 class MessagesRequest(MessagesInput, SamplingFields, extra="allow"):
-    output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = None
 
     def formats(self) -> dict[str, ResponseFormat | None]:
@@ -182,9 +186,7 @@ def _content(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE if block.pieces else ""}
-    # A token limit may have cut the arguments short. Streaming clients then keep the part that parses.
-    arguments = from_json(block.text or "{}", allow_partial=True)
-    return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": parse_arguments(block.text)}
 
 
 def _ending(outcome: Outcome, options: Options) -> Json:

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pydantic import Field, StrictInt
 
 from pillion.api.dialects.openai_chat import ChatInput
-from pillion.api.wire.bodies import Body, Json
+from pillion.api.wire.bodies import Body, Items, Json, Tokens
 from pillion.api.wire.logprobs import logprob_entry
 from pillion.api.wire.problems import Problem
 from pillion.api.wire.prompts import Prompts, split_prompts
@@ -56,9 +56,7 @@ class NativeRequest(SamplingFields):
     n: Choices = 1
     n_probs: Alternatives = 0
     return_tokens: bool = False
-    response_fields: list[str] = Field(
-        default=[], max_length=256, description="Send only these; `a/b` is field b of a."
-    )
+    response_fields: Items[str] = Field(default=[], description="Send only these; `a/b` is field b of a.")
 
 
 class TokenizeRequest(Body):
@@ -69,7 +67,7 @@ class TokenizeRequest(Body):
 
 
 class DetokenizeRequest(Body):
-    tokens: list[StrictInt] = Field(default=[], fail_fast=True)
+    tokens: Tokens[StrictInt] = Field(default=[])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 
 from pillion.api.dialects import openai
 from pillion.api.wire.blocks import whole_blocks
-from pillion.api.wire.bodies import Body, Json
+from pillion.api.wire.bodies import Body, Items, Json
 from pillion.api.wire.logprobs import logprob_entry
 from pillion.api.wire.replies import EventStream, TextEvent, collect, event, follow, new_id, outcome_of, timings
 from pillion.api.wire.routing import Router
@@ -44,10 +44,10 @@ class Call(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | Items[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[Call] | None = None
+    tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
 
 
@@ -58,7 +58,7 @@ class Tool(Body):
 
 class AllowedTools(Body):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Tool]
+    tools: Items[Tool]
 
 
 class NamedChoice(Body):
@@ -72,8 +72,8 @@ class AllowedChoice(Body):
 class ChatInput(ThinkingFields):
     """The part of a chat request that makes the prompt."""
 
-    messages: list[Message] = Field(fail_fast=True)
-    tools: list[Tool] = Field(default=[], fail_fast=True)
+    messages: Items[Message] = Field(min_length=1)
+    tools: Items[Tool] = Field(default=[])
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
 

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from pydantic_core import from_json
-
 from pillion.api.dialects import openai
 from pillion.api.dialects.openai_responses_input import CUSTOM_ARGUMENT, ResponsesInput, ResponsesTool
 from pillion.api.wire.blocks import Block, block_steps
@@ -16,6 +14,7 @@ from pillion.api.wire.replies import COMMENT, EventStream, collect, event, follo
 from pillion.api.wire.routing import Router
 from pillion.api.wire.sampling import ResponseFormat, SamplingFields
 from pillion.api.wire.service import Service
+from pillion.api.wire.tools import parse_arguments
 from pillion.engine import ContextOverflowError, Delta, Options, Outcome, Reply
 
 router = Router("OpenAI Responses", openai.error_body)
@@ -68,8 +67,7 @@ class OutputItem:
     def text(self) -> str:
         if self.type != "custom_tool_call":
             return self.block.text
-        arguments = from_json(self.block.text or "{}", allow_partial="trailing-strings")
-        return str(arguments.get(CUSTOM_ARGUMENT, ""))
+        return str(parse_arguments(self.block.text).get(CUSTOM_ARGUMENT, ""))
 
     def part(self) -> Json:
         part: Json = {"type": self.stem, "text": self.text}
@@ -81,7 +79,7 @@ class OutputItem:
             item |= {"call_id": self.call_id, "name": self.tool.name, self.field: self.text}
             return item | ({"namespace": self.tool.namespace} if self.tool.namespace else {})
         item["content"] = [self.part()] if self.block.pieces else []
-        return item | ({"role": "assistant"} if self.type == "message" else {"summary": []})
+        return {**item, "role": "assistant"} if self.type == "message" else {**item, "summary": []}
 
 
 class ResponseWriter:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from pillion.api.wire.bodies import Body, Json
+from pillion.api.wire.bodies import Body, Items, Json
 from pillion.api.wire.problems import unsupported
 from pillion.api.wire.service import Service
 from pillion.api.wire.thinking import ThinkingFields
@@ -27,14 +27,14 @@ class Item(Body):
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[ItemPart] = ""
-    summary: list[ItemPart] = Field(default=[])
+    content: str | Items[ItemPart] = ""
+    summary: Items[ItemPart] = Field(default=[])
     call_id: str = ""
     name: str = ""
     namespace: str | None = None
     arguments: str = "{}"
     input: str = ""
-    output: str | list[ItemPart] = ""
+    output: str | Items[ItemPart] = ""
 
 
 class InputFormat(Body):
@@ -65,16 +65,16 @@ class ResponsesTool(Function):
 class ToolGroup(ResponsesTool):
     """A tool, or a `namespace` of them. As a `tool_choice`, a tool or the `allowed_tools`."""
 
-    tools: list[ResponsesTool] = Field(default=[])
+    tools: Items[ResponsesTool] = Field(default=[])
     mode: Literal["auto", "required"] = "auto"
 
 
 class ResponsesInput(ThinkingFields):
     """The part of a request that makes the prompt."""
 
-    input: str | list[Item]
+    input: str | Items[Item]
     instructions: str | None = None
-    tools: list[ToolGroup] = Field(default=[], fail_fast=True)
+    tools: Items[ToolGroup] = Field(default=[])
     tool_choice: Literal["auto", "none", "required"] | ToolGroup = "auto"
     parallel_tool_calls: bool = True
 

@@ -1,9 +1,10 @@
 """Assembles the routes into a Flask application, behind the guards."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from flask import Flask, Response, request
+from werkzeug.exceptions import NotFound
 
 from pillion.api.dialects import (
     anthropic,
@@ -35,6 +36,15 @@ ROUTERS = (
     monitoring.router,
     page.router,
 )
+# Words in the routes of other servers, and the feature that each one stands for.
+LACKING = {
+    "embedding": "embeddings",
+    "rerank": "reranking",
+    "infill": "filling in the middle",
+    "audio": "audio",
+    "images": "images",
+    "lora": "LoRA adapters",
+}
 
 
 def create_app(service: Service, guards: Guards) -> Flask:
@@ -58,6 +68,8 @@ def create_app(service: Service, guards: Guards) -> Flask:
         # A browser sends no key with the question that precedes a cross-origin request.
         if request.endpoint not in public and request.method != "OPTIONS":
             guards.check_key(request)
+        if isinstance(request.routing_exception, NotFound):
+            _refuse_route(request.path)
 
     @app.errorhandler(Exception)
     def report(error: Exception) -> tuple[dict[str, Any], int, dict[str, str]]:
@@ -74,6 +86,13 @@ def create_app(service: Service, guards: Guards) -> Flask:
         return response
 
     return app
+
+
+def _refuse_route(path: str) -> NoReturn:
+    for word, feature in LACKING.items():
+        if f"/{word}" in path:
+            raise RequestError(f"this server has no support for {feature}")
+    raise NotFound(f"there is no route {path}; /openapi.json lists them all")
 
 
 def _view(service: Service, route: Route) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from werkzeug.wsgi import wrap_file
 
 from pillion.api.dialects.openai import error_body
 from pillion.api.dialects.openai_chat import ChatInput, Message
-from pillion.api.wire.bodies import Json
+from pillion.api.wire.bodies import Items, Json, Tokens
 from pillion.api.wire.routing import BINARY, Router
 from pillion.api.wire.service import Service
 from pillion.engine import RequestError, SnapshotInfo
@@ -20,8 +20,8 @@ class SnapshotRequest(ChatInput):
     """Either `messages`, with the `tools` and thinking fields that later requests will send, or a `prompt`."""
 
     name: str
-    messages: list[Message] = Field(default=[], fail_fast=True)
-    prompt: str | list[StrictInt] = ""
+    messages: Items[Message] = Field(default=[])
+    prompt: str | Tokens[StrictInt] = ""
 
 
 def _described(snapshot: SnapshotInfo) -> Json:

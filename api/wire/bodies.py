@@ -1,10 +1,10 @@
 """Reads a JSON request body into a model, within stated limits."""
 
 import json
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from flask import request
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 from werkzeug.exceptions import RequestEntityTooLarge
 
@@ -12,8 +12,15 @@ from pillion.engine import RequestError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
+MAX_VALUES = 1 << 20
+MAX_ITEMS = 10_000
+TOO_DEEP = f"the request body nests deeper than {MAX_NESTING} levels"
 
+T = TypeVar("T")
 Json = dict[str, Any]
+# Stopping at the first bad item keeps a long list from producing an error for each of them.
+Items = Annotated[list[T], Field(max_length=MAX_ITEMS, fail_fast=True)]
+Tokens = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Body(BaseModel):
@@ -55,28 +62,29 @@ def read_body(model: type[BodyT]) -> BodyT:
 
 
 def _parse(data: bytes) -> Json:
-    too_deep = RequestError(f"the request body nests deeper than {MAX_NESTING} levels")
     try:
         document = json.loads(data)
     except RecursionError:
-        raise too_deep from None
+        raise RequestError(TOO_DEEP) from None
     except ValueError as error:
         raise RequestError(f"the request body is not valid JSON: {error}") from None
     if not isinstance(document, dict):
         raise RequestError("the request body must be a JSON object")
-    if _nesting(document) > MAX_NESTING:
-        raise too_deep
+    _check_size(document)
     return document
 
 
-def _nesting(document: Json) -> int:
+def _check_size(document: Json) -> None:
     level: list[Any] = [document]
-    depth = 0
-    while level:
+    values = 0
+    for _ in range(MAX_NESTING):
+        values += sum(map(len, level))
+        if values > MAX_VALUES:
+            raise RequestError(f"the request body has more than {MAX_VALUES:,} values")
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         level = [child for child in children if isinstance(child, dict | list)]
-        depth += 1
-    return depth
+    if level:
+        raise RequestError(TOO_DEEP)
 
 
 def _path(document: Json, failure: ErrorDetails) -> list[str]:
@@ -84,12 +92,12 @@ def _path(document: Json, failure: ErrorDetails) -> list[str]:
     node: Any = document
     steps = []
     for key in failure["loc"]:
-        if isinstance(node, list) and isinstance(key, int):
+        if isinstance(node, list) and isinstance(key, int) and key < len(node):
             steps.append(f"[{key}]")
             node = node[key]
         elif isinstance(node, dict) and node.get(key) is not None:
             steps.append(f".{key}")
             node = node[key]
-    if failure["type"] == "missing":
+    if failure["type"] == "missing" and isinstance(node, dict):
         steps.append(f".{failure['loc'][-1]}")
     return steps

@@ -1,6 +1,7 @@
 """A failed request, before a dialect puts it into its own words."""
 
 import logging
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -51,7 +52,9 @@ def problem_of(error: Exception) -> Problem:
             overflow=error if isinstance(error, ContextOverflowError) else None,
             headers={"Retry-After": str(error.retry_after)} if isinstance(error, BusyError) else {},
         )
-    log.error("A request failed unexpectedly", exc_info=error)
+    # An exception's message may quote the request, and prompts stay out of the log.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log.error("A request failed with %s:\n%s", type(error).__name__, frames)
     return Problem(500, "the server failed unexpectedly; its log has the cause")
 
 

@@ -4,12 +4,11 @@ from typing import Annotated
 
 from pydantic import Field, StrictInt
 
+from pillion.api.wire.bodies import Tokens
 from pillion.engine import Engine
 
-# Failing at the first bad item keeps a long list from producing an error for each of its items.
-Pieces = Annotated[list[StrictInt | str], Field(fail_fast=True)]
 Prompts = Annotated[
-    str | Annotated[list[StrictInt | str | Pieces], Field(fail_fast=True)],
+    str | Tokens[StrictInt | str | Tokens[StrictInt | str]],
     Field(description="Text, token ids (text may stand among them), or a list of such prompts."),
 ]
 

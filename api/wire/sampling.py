@@ -7,14 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, StrictBool, StrictInt
 
-from pillion.api.wire.bodies import Body, Json
+from pillion.api.wire.bodies import Body, Items, Json
 from pillion.api.wire.problems import unsupported
 from pillion.api.wire.service import MAX_CHOICES, Service
 from pillion.engine import Constraint, Engine, Options, RequestError
 
 JSON_OBJECT = Constraint("json_schema", {"type": "object"})
 RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # llama-server's two spellings of "no seed"
-MAX_BIASES = 100_000
 
 SAME_NAME = (
     *("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"),
@@ -24,6 +23,7 @@ SAME_NAME = (
 LACKING = {"mirostat": 0, "typical_p": 1, "dynatemp_range": 0, "dry_multiplier": 0, "xtc_probability": 0, "lora": []}
 
 Bias = float | StrictBool  # false bans the token
+BiasByKey = Annotated[dict[str, Bias], Field(fail_fast=True)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))]
 Alternatives = Annotated[int, Field(ge=0)]
 
@@ -65,9 +65,9 @@ class SamplingFields(Body, extra="allow"):
     repeat_last_n: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, Bias] | list[tuple[StrictInt | str, Bias]] = Field(default=[], max_length=MAX_BIASES)
+    logit_bias: BiasByKey | Items[tuple[StrictInt | str, Bias]] = Field(default=[])
     seed: int | None = None
-    stop: str | list[str] = Field(default=[], validation_alias=AliasChoices("stop", "stop_sequences"))
+    stop: str | Items[str] = Field(default=[], validation_alias=AliasChoices("stop", "stop_sequences"))
     ignore_eos: bool | None = None
     response_format: ResponseFormat | None = None
     json_schema: Json | None = None

@@ -40,8 +40,9 @@ class Service:
 
     def generate(self, prompts: Sequence[Prompt], options: Options, *, slot: int, choices: int = 1) -> list[Reply]:
         """Starts `choices` replies to each prompt. They are cancelled when the HTTP response ends, however it ends."""
-        if len(prompts) * choices > MAX_CHOICES:
-            raise RequestError(f"a request may ask for {MAX_CHOICES} replies at most", "n")
+        settings = self.engine.settings
+        if len(prompts) * choices > (most := min(MAX_CHOICES, settings.parallel + settings.queue)):
+            raise RequestError(f"a request may ask for {most} replies at most", "n")
         replies: list[Reply] = []
         g.replies = replies
         for prompt in prompts:

@@ -1,17 +1,20 @@
 """The many ways in which clients turn thinking on or off, or limit it. Every chat dialect accepts them all."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import AliasChoices, Field
 
 from pillion.api.wire.bodies import Body, Json
 from pillion.engine import Conversation
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-# A local model has no effort setting, so the lower efforts are budgets in tokens. The others only turn thinking on.
-EFFORT_BUDGETS = {"none": 0, "minimal": 0, "low": 1024, "medium": 4096}
+# A local model has no effort setting, so the lower efforts are budgets in tokens. The higher only turn thinking on.
+EFFORTS: dict[str, int | bool] = {
+    **dict.fromkeys(("none", "off", "disable", "minimal"), 0),
+    "low": 1024,
+    "medium": 4096,
+    **dict.fromkeys(("high", "xhigh", "max"), True),
+}
 BUDGET_NAMES = AliasChoices(
     "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget", "reasoning_budget_tokens"
 )
@@ -20,9 +23,9 @@ BUDGET_NAMES = AliasChoices(
 class Thinking(Body):
     """Anthropic's `thinking` object, and the `reasoning` object of OpenAI and OpenRouter."""
 
-    type: Literal["enabled", "disabled", "adaptive", "between_tools"] | None = None
+    type: str | None = Field(default=None, examples=["enabled", "disabled", "adaptive"])
     enabled: bool | None = None
-    effort: Effort | None = None
+    effort: str | None = None
     budget_tokens: int | None = Field(default=None, validation_alias=AliasChoices("budget_tokens", "max_tokens"))
 
     def switch(self) -> bool | None:
@@ -35,15 +38,15 @@ class TemplateArguments(Body, extra="allow"):
     enable_thinking: bool | None = None
     thinking: bool | None = None
     thinking_budget: int | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: str | None = None
 
 
 class ThinkingFields(Body):
     thinking: Thinking | bool | None = None
     reasoning: Thinking | bool | None = None
-    think: bool | Effort | None = None
+    think: bool | str | None = None
     enable_thinking: bool | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: str | None = None
     thinking_budget: int | None = Field(default=None, validation_alias=BUDGET_NAMES, description="Negative is ignored.")
     chat_template_kwargs: TemplateArguments = TemplateArguments()
 
@@ -57,9 +60,14 @@ class ThinkingFields(Body):
         arguments = {**defaults.template_arguments, **self.chat_template_kwargs.model_dump(exclude_none=True)}
         return replace(defaults, messages=messages, template_arguments=arguments, **fields)
 
+    def dialect_effort(self) -> str | None:
+        """An effort that one dialect keeps in a place of its own."""
+        return None
+
     def _wishes(self) -> tuple[list[bool], list[int]]:
         template = self.chat_template_kwargs
         wishes: list[bool | int | str | Thinking | None] = [
+            self.dialect_effort(),
             *(self.thinking, self.reasoning, self.think, self.enable_thinking),
             *(self.reasoning_effort, self.thinking_budget),
             *(template.enable_thinking, template.thinking, template.thinking_budget, template.reasoning_effort),
@@ -67,6 +75,6 @@ class ThinkingFields(Body):
         for nested in (self.thinking, self.reasoning):
             if isinstance(nested, Thinking):
                 wishes += [nested.switch(), nested.effort, nested.budget_tokens]
-        wishes = [EFFORT_BUDGETS.get(wish, True) if isinstance(wish, str) else wish for wish in wishes]
+        wishes = [EFFORTS.get(wish) if isinstance(wish, str) else wish for wish in wishes]
         switches = [wish for wish in wishes if isinstance(wish, bool)]
         return switches, [wish for wish in wishes if type(wish) is int and wish >= 0]

@@ -92,3 +92,9 @@ def test_an_image_is_named(ask):
 def test_an_invalid_schema_is_named_as_the_client_spelled_it(ask):
     with pytest.raises(anthropic.BadRequestError, match=r"tools\[1\].input_schema.properties.a.type must be"):
         ask(tools=[WEATHER, {"name": "bad", "input_schema": {"properties": {"a": {"type": "text"}}}}])
+
+
+def test_an_effort_bounds_thinking_and_does_not_ask_for_it(ask, model):
+    ask(max_tokens=1, output_config={"effort": "low"}, thinking={"type": "adaptive"})
+    ask(max_tokens=1, output_config={"effort": "low"})
+    assert [(asked.thinking, asked.thinking_budget) for asked, _ in model.asked] == [(True, 1024), (None, None)]

@@ -93,10 +93,11 @@ def test_an_admitted_origin_passes_the_browsers_check(locked):
         (b"[]", 400, "JSON object"),
         (b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", 400, "deeper than 64"),
         (b"[" * 100_000, 400, "deeper than 64"),
-        (json.dumps({"messages": HELLO * 10_001}), 400, "10,000"),
+        (json.dumps({"messages": HELLO * 10_001}), 400, "at most 10000"),
+        (json.dumps({"a": [0] * (1 << 20)}), 400, "1,048,576 values"),
         (b" " * (MAX_BODY_BYTES + 1), 413, "32 MiB"),
     ],
-    ids=["cut", "encoding", "list", "deep", "very deep", "many messages", "large"],
+    ids=["cut", "encoding", "list", "deep", "very deep", "many messages", "many values", "large"],
 )
 def test_limits_and_malformed_bodies(server, data, status, words):
     response = server.request("POST", "/v1/chat/completions", data=data)
@@ -117,3 +118,9 @@ def test_only_an_upload_with_the_key_may_be_huge(locked, method, key, status):
         headers = f"x-api-key: {key}\r\nContent-Length: {1 << 30}\r\n{expect}"
         connection.sendall(f"{method} /v1/snapshots/big/content HTTP/1.1\r\n{headers}\r\n".encode())
         assert connection.recv(12) == f"HTTP/1.1 {status}".encode()
+
+
+def test_a_route_for_a_feature_that_is_lacking_names_it(server):
+    lacking, unknown = server.post("/v1/embeddings", input="a"), server.post("/v1/chat")
+    assert (lacking.status_code, unknown.status_code) == (400, 404)
+    assert "embeddings" in lacking.json()["error"]["message"]

@@ -142,6 +142,7 @@ def test_logprobs_describe_each_token(openai_client, model):
         ({"messages": [{"role": "user", "content": [{"text": 3}]}]}, "messages[0].content[0].text", "string"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content", "image"),
         ({"temperature": "warm"}, "temperature", "number"),
+        ({"logit_bias": [[0]]}, "logit_bias[0]", "required"),
         ({"top_p": 7}, "top_p", "1"),
         ({"audio": {"voice": "ash"}}, "audio", "audio output"),
         ({"mirostat": 2}, "mirostat", "not supported"),

@@ -57,11 +57,13 @@ def test_with_every_slot_and_the_queue_full_health_answers_and_the_next_request_
 
 def test_choices_that_do_not_all_fit_are_all_given_up(server, model):
     model.hold()
-    assert server.post("/v1/completions", prompt="a", ignore_eos=True, n=5).status_code == 429
-    before = server.engine.status().totals.completion_tokens
-    model.release()
+    before = server.engine.status().totals.requests.get("length", 0)
+    with server.engine.complete("b", max_tokens=1) as other:
+        assert server.post("/v1/completions", prompt="a", ignore_eos=True, n=4).status_code == 429
+        model.release()
+        other.wait()
     wait_until(lambda: not server.engine.status().requests)
-    assert server.engine.status().totals.completion_tokens - before < 1000
+    assert server.engine.status().totals.requests["length"] == before + 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -132,10 +134,14 @@ def test_metrics_add_up_the_replies(server):
     assert metric(server, "pillion_request_seconds_total", phase="decode") > 0
 
 
-def test_the_log_has_counts_and_no_text(server, model, caplog):
+def test_the_log_has_counts_and_no_text(server, model, caplog, monkeypatch):
+    monkeypatch.setattr(server.engine, "render", lambda conversation: int(conversation.messages[0]["content"]))
     model.say("private answer")
     with caplog.at_level(logging.DEBUG, "pillion"):
         server.json("/v1/completions", prompt="private question")
         server.post("/v1/completions", prompt="private question", grammar="private")
+        failed = server.post("/apply-template", messages=[{"role": "user", "content": "private question"}])
+    assert failed.status_code == 500
     assert "prompt: 16 tokens" in caplog.text
+    assert "ValueError" in caplog.text
     assert "private" not in caplog.text
