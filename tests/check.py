@@ -14,8 +14,9 @@ LINKS = ROOT / ".links_cache"
 
 
 def run(tool, *arguments, **environment):
-    program = Path(sysconfig.get_path("scripts"), tool)
-    return subprocess.run([program, *arguments], cwd=ROOT, env=os.environ | environment).returncode == 0
+    scripts = sysconfig.get_path("scripts")
+    environment["PATH"] = os.pathsep.join([scripts, *os.get_exec_path()])  # the tools call one another by name
+    return subprocess.run([Path(scripts, tool), *arguments], cwd=ROOT, env=os.environ | environment).returncode == 0
 
 
 def mypy(paths):
