@@ -28,12 +28,14 @@ def colour(index: int) -> str:
 
 
 @contextmanager
-def panels(path: Path, title: str, count: int, *, columns: int, height: float) -> Iterator[list[Axes]]:
+def panels(
+    path: Path, title: str, count: int, *, columns: int, height: float, width: float = PANEL_INCHES
+) -> Iterator[list[Axes]]:
     """Yields `count` axes, each `height` inches high, and then saves the picture."""
     columns = min(columns, count)
     rows = math.ceil(count / columns)
     with matplotlib.style.context(STYLE):
-        figure = Figure((PANEL_INCHES * max(columns, 2), height * rows + 0.5), layout="constrained")
+        figure = Figure((max(width * columns, 2 * PANEL_INCHES), height * rows + 0.5), layout="constrained")
         figure.suptitle(title, fontweight="bold")
         yield [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
         figure.savefig(path, format="png", dpi=DOTS_PER_INCH)

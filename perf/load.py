@@ -61,14 +61,14 @@ class Watch:
 
 def require_quiet_machine(programs: Collection[str] = ()) -> None:
     """Refuses beside a live engine, or a load that lasts. `programs` are engines beyond the well-known ones."""
-    on_nvidia = _nvidia_processes()
-    for process in other_processes().values():
-        if process.halted:
-            continue
-        if process.program in programs or ENGINE_PROGRAMS.fullmatch(process.program):
+    processes = other_processes()
+    for process in processes.values():
+        if not process.halted and (process.program in programs or ENGINE_PROGRAMS.fullmatch(process.program)):
             raise BenchmarkError(f"refusing to measure: another engine is alive, {process}")
-        if process.pid in on_nvidia:
-            raise BenchmarkError(f"refusing to measure: {process} is computing on the GPU")
+    for pid in _nvidia_processes():
+        known = processes.get(pid)  # one in another container is not
+        if not (known and known.halted):
+            raise BenchmarkError(f"refusing to measure: {known or f'process {pid}'} is computing on the GPU")
     for _ in range(ATTEMPTS):
         watch = Watch()
         time.sleep(SAMPLE_SECONDS)

@@ -35,15 +35,15 @@ def _work_option(text: str, **limits: Any) -> Any:
 def serving(
     model: options.ModelName,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the run.")],
-    pillion: Annotated[bool, typer.Option(help="Whether Pillion takes part.", rich_help_panel="Engines")] = True,
     llama_server: Annotated[Path | None, _engine_option("PATH", "llama.cpp's server.")] = None,
-    ik_server: Annotated[Path | None, _engine_option("PATH", "ik_llama.cpp's server.")] = None,
+    ik_server: Annotated[Path | None, _engine_option("PATH", "ik_llama.cpp's server, with and without -rtr.")] = None,
     server: Annotated[
         list[str] | None, _engine_option("NAME=COMMAND", "Another server; see docs/benchmarks.md.")
     ] = None,
     flags: Annotated[list[str] | None, _engine_option("NAME=FLAGS", "More flags for an engine.")] = None,
     variant: Annotated[list[str] | None, _engine_option("NAME=FLAGS", "That engine again, with these flags.")] = None,
     model_for: Annotated[list[str] | None, _engine_option("NAME=MODEL", "Another file for one engine.")] = None,
+    without: Annotated[list[str] | None, _engine_option("NAME", "Leave an engine out.")] = None,
     scenarios: Annotated[str, _work_option(f"Some of {', '.join(get_args(Scenario))}.")] = "single,clients,voice,idle",
     prompt_tokens: Annotated[str, _work_option("The long prompt's length, or several.")] = "2000",
     reply_tokens: Annotated[int, _work_option("Each reply's length.", min=2, max=options.LARGEST_NUMBER)] = 64,
@@ -76,13 +76,13 @@ def serving(
     fields = _json_object(request_fields)
 
     weights = Model(model)
-    chosen = [engines.pillion(weights)] if pillion else []
+    chosen = [engines.pillion(weights)]
     if llama_server:
         chosen.append(engines.llama_cpp(llama_server, weights))
     if ik_server:
-        chosen.append(engines.ik_llama_cpp(ik_server, weights))
+        chosen += engines.ik_llama_cpp(ik_server, weights)
     chosen += [engines.other_server(name, command, weights) for name, command in _pairs(server, "--server")]
-    chosen = _adjusted(chosen, flags, model_for, variant)
+    chosen = _adjusted(chosen, flags, model_for, variant, without)
 
     def tell(line: str) -> None:
         typer.echo(line, err=as_json)
@@ -122,17 +122,22 @@ def markdown(
     if details:
         typer.echo(tables.markdown(table for each in summaries for table in report.tables(each)))
     else:
-        typer.echo(tables.markdown([*map(report.comparison, summaries), report.setup(summaries)]))
+        headlines = [table for each in summaries for table in report.headline(each)]
+        typer.echo(tables.markdown([*headlines, report.setup(summaries)]))
     if plot:
         plot_rates(summaries, plot)
 
 
 def _adjusted(
-    chosen: list[EngineSpec], flags: list[str] | None, models: list[str] | None, variants: list[str] | None
+    chosen: list[EngineSpec],
+    flags: list[str] | None,
+    models: list[str] | None,
+    variants: list[str] | None,
+    without: list[str] | None,
 ) -> list[EngineSpec]:
     by_name = {engine.name: engine for engine in chosen}
-    if not chosen or len(by_name) < len(chosen):
-        raise BenchmarkError("a run needs at least one engine, and each needs a name of its own")
+    if len(by_name) < len(chosen):
+        raise BenchmarkError("each engine needs a name of its own")
 
     def named(name: str) -> EngineSpec:
         if name not in by_name:
@@ -144,7 +149,12 @@ def _adjusted(
     for name, text in _pairs(models, "--model-for"):
         by_name[name] = replace(named(name), model=Model(text))
     for name, text in _pairs(variants, "--variant"):
-        by_name[f"{name} {text}"] = replace(named(name).with_flags(text), name=f"{name} {text}")
+        added = named(name).variant(text)
+        by_name[added.name] = added
+    for name in without or ():
+        del by_name[named(name).name]
+    if not by_name:
+        raise BenchmarkError("a run needs at least one engine")
     return list(by_name.values())
 
 

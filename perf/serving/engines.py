@@ -23,7 +23,6 @@ LLAMA_FLAGS = (
     "--model {model} --host {host} --port {port} --threads {threads} --threads-batch {threads} "
     "--parallel {slots} --ctx-size {total_context} --jinja"
 )
-IK_FLAGS = f"{LLAMA_FLAGS} --run-time-repack"
 SETTING = re.compile(r"(PILLION|LLAMA_ARG|GGML|OMP)_(?!.*(KEY|TOKEN$))\w+")  # never a secret
 VERSION_SECONDS = 60
 
@@ -37,6 +36,9 @@ class EngineSpec:
 
     def with_flags(self, flags: str) -> "EngineSpec":
         return replace(self, flags=(*self.flags, *split_command(flags)))
+
+    def variant(self, flags: str) -> "EngineSpec":
+        return replace(self.with_flags(flags), name=f"{self.name} {flags}")
 
     def arguments(self, values: Mapping[str, object]) -> list[str]:
         """Other braces stay as they are, since a flag may hold JSON."""
@@ -69,8 +71,10 @@ def llama_cpp(path: Path, model: Model) -> EngineSpec:
     return EngineSpec("llama.cpp", (str(path.absolute()),), tuple(LLAMA_FLAGS.split()), model)
 
 
-def ik_llama_cpp(path: Path, model: Model) -> EngineSpec:
-    return EngineSpec("ik_llama.cpp", (str(path.absolute()),), tuple(IK_FLAGS.split()), model)
+def ik_llama_cpp(path: Path, model: Model) -> list[EngineSpec]:
+    """With and without repacking, since which is faster depends on the processor, the format and the batch."""
+    plain = replace(llama_cpp(path, model), name="ik_llama.cpp")
+    return [plain, plain.variant("-rtr")]
 
 
 def other_server(name: str, command: str, model: Model) -> EngineSpec:

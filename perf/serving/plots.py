@@ -1,6 +1,7 @@
 """Summaries as pictures."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -21,33 +22,31 @@ def plot_run(summary: Summary, folder: Path) -> None:
 
 
 def plot_rates(summaries: Sequence[Summary], path: Path) -> None:
-    """A row for each model, and a column for each rate that any of the runs measured."""
+    """A row for each model, with a panel for each of its rates. An engine keeps its colour throughout."""
     names = list(dict.fromkeys(engine.name for summary in summaries for engine in summary.run.engines))
-    cells = {
-        (model_names(summary), f"{case}: {metric.name}"): (summary, figures)
-        for summary in summaries
-        for (case, metric), figures in summary.comparisons().items()
-        if metric.is_rate
-    }
-    if not cells:
+    rows: dict[str, list[tuple[str, Summary, dict[str, Figure]]]] = defaultdict(list)
+    for summary in summaries:
+        for (case, metric), figures in summary.comparisons().items():
+            if metric.is_rate:
+                rows[model_names(summary)].append((f"{case}: {metric.name}", summary, figures))
+    if not rows:
         raise BenchmarkError("there is nothing to plot: the runs measured no rates")
-    models, rates = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
-    grid = [(model, rate) for model in models for rate in rates]
+    columns = max(map(len, rows.values()))
     title = "Tokens per second at the client (longer is faster)"
-    with charts.panels(path, title, len(grid), columns=len(rates), height=_height(names) + 0.2) as panels:
-        for axes, (model, rate) in zip(panels, grid, strict=True):
-            if (model, rate) not in cells:
-                axes.set_axis_off()
-                continue
-            summary, figures = cells[model, rate]
-            _bars(axes, figures, {each.name: names.index(each.name) for each in summary.run.engines})
-            axes.set_title(f"{model}\n{rate}", loc="left")
+    with charts.panels(path, title, len(rows) * columns, columns=columns, height=_height(names), width=3.8) as panels:
+        for row, (model, cells) in enumerate(rows.items()):
+            in_row = panels[row * columns : (row + 1) * columns]
+            for axes, (rate, summary, figures) in zip(in_row, cells, strict=False):
+                _bars(axes, figures, {each.name: names.index(each.name) for each in summary.run.engines})
+                axes.set_title(f"{model if axes is in_row[0] else ''}\n{rate}", loc="left")
+            for axes in in_row[len(cells) :]:
+                axes.remove()
 
 
 def _plot_figures(summary: Summary, path: Path) -> None:
     colours = {engine.name: index for index, engine in enumerate(summary.run.engines)}
     comparisons = summary.comparisons()
-    height = _height(list(colours)) + 0.2
+    height = _height(list(colours))
     with charts.panels(path, model_names(summary), len(comparisons), columns=3, height=height) as panels:
         for axes, ((case, metric), figures) in zip(panels, comparisons.items(), strict=True):
             _bars(axes, figures, colours)
@@ -56,7 +55,7 @@ def _plot_figures(summary: Summary, path: Path) -> None:
 
 
 def _height(names: Sequence[str]) -> float:
-    return 0.8 + 0.3 * len(names)
+    return 1 + 0.3 * len(names)
 
 
 def _bars(axes: Axes, figures: Mapping[str, Figure], colours: Mapping[str, int]) -> None:

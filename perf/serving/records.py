@@ -155,4 +155,6 @@ class RunFolder:
         try:
             return TypeAdapter(kind).validate_json(text)
         except ValidationError as error:
-            raise BenchmarkError(f"{self.path / name} is damaged: {error.errors()[0]['msg']}") from None
+            fault = error.errors()[0]
+            reason = ": ".join(map(str, (*fault["loc"], fault["msg"])))
+            raise BenchmarkError(f"{self.path / name} is damaged: {reason}") from None

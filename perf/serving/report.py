@@ -3,7 +3,8 @@
 import statistics
 from collections.abc import Sequence
 
-from perf.serving.metrics import DECODE
+from perf.serving.metrics import DECODE, Metric
+from perf.serving.records import Case
 from perf.serving.summary import Figure, Summary, Turn, advantage
 from perf.tables import MISSING, Table, number, percent
 
@@ -12,39 +13,44 @@ FAILED = "failed"
 
 def tables(summary: Summary) -> list[Table]:
     details = [_bandwidth(summary), _orders(summary), *_conversations(summary), _footprints(summary)]
-    return [comparison(summary), *(table for table in details if table.rows), setup([summary])]
+    return [*headline(summary), *(table for table in details if table.rows), setup([summary])]
 
 
 def model_names(summary: Summary) -> str:
     return " and ".join(dict.fromkeys(engine.model.title for engine in summary.run.engines))
 
 
+def headline(summary: Summary) -> list[Table]:
+    return [comparison(summary), *([ratios(summary)] if len(summary.run.engines) > 1 else [])]
+
+
 def comparison(summary: Summary) -> Table:
-    """The headline: every figure of every engine, and how many times as fast the first engine is."""
-    first, *others = names = [engine.name for engine in summary.run.engines]
-    rows = []
-    for (case, metric), figures in summary.comparisons().items():
-        ratios = [
-            advantage(figures[first], figures[name]) if {first, name} <= set(figures) else None for name in others
-        ]
-        rows.append([
-            f"{case}: {metric.name} ({metric.unit})",
-            *(_with_spread(figures[name]) if name in figures else FAILED for name in names),
-            *(f"{ratio:.2f}x" if ratio else MISSING for ratio in ratios),
-        ])  # fmt: skip
     run = summary.run
-    method = f"Median (lowest to highest) of {run.rounds} rounds." if run.rounds > 1 else "One round, in one order."
-    if others:
-        method += f" Above 1x, {first} is faster."
+    names = [engine.name for engine in run.engines]
+    rows = [
+        [_label(case, metric), *(_with_spread(figures[name]) if name in figures else FAILED for name in names)]
+        for (case, metric), figures in summary.comparisons().items()
+    ]
     if len({engine.model.traffic for engine in run.engines}) > 1:
         sizes = [number(engine.model.traffic.weight_bytes / 1e6) for engine in run.engines]
-        rows.append(["weights read per token (MB)", *sizes, *(MISSING for _ in others)])
-    return Table(
-        model_names(summary),
-        ["", *names, *(f"against {name}" for name in others)],
-        rows,
-        [method, *summary.notes, *(f"No figure for {failure}" for failure in summary.failures)],
-    )
+        rows.append(["weights read per token (MB)", *sizes])
+    method = f"Median (lowest to highest) of {run.rounds} rounds." if run.rounds > 1 else "One round, in one order."
+    failures = [f"No figure for {failure}" for failure in summary.failures]
+    return Table(model_names(summary), ["", *names], rows, [method, *summary.notes, *failures])
+
+
+def ratios(summary: Summary) -> Table:
+    first, *others = (engine.name for engine in summary.run.engines)
+    rows = []
+    for (case, metric), figures in summary.comparisons().items():
+        found = [first in figures and name in figures and advantage(figures[first], figures[name]) for name in others]
+        if any(found):
+            rows.append([f"{case}: {metric.name}", *(f"{ratio:.2f}x" if ratio else MISSING for ratio in found)])
+    return Table(f"How many times as fast {first} is: {model_names(summary)}", ["", *others], rows)
+
+
+def _label(case: Case, metric: Metric) -> str:
+    return f"{case}: {metric.name} ({metric.unit})"
 
 
 def _with_spread(figure: Figure) -> str:
@@ -71,7 +77,7 @@ def _bandwidth(summary: Summary) -> Table:
 def _orders(summary: Summary) -> Table:
     names = [engine.name for engine in summary.run.engines]
     rows = [
-        [f"{case}: {metric.name} ({metric.unit})", name, number(figure.in_order(True)), number(figure.in_order(False))]
+        [_label(case, metric), name, number(figure.in_order(True)), number(figure.in_order(False))]
         for (case, metric), figures in summary.comparisons().items()
         for name, figure in figures.items()
         if summary.run.rounds > 1 and len(names) > 1

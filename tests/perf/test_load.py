@@ -23,7 +23,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(load, "other_processes", lambda: {each.pid: each for each in table(next(looks))})
 
     monkeypatch.setattr(load.time, "sleep", lambda seconds: None)
-    monkeypatch.setattr(load, "_nvidia_processes", lambda: {99})
+    monkeypatch.setattr(load, "_nvidia_processes", set)
     return show
 
 
@@ -54,7 +54,11 @@ def test_time_spent_before_the_watch_is_no_load(machine):
     assert load.Watch().disturbance() is None
 
 
-def test_a_process_on_an_nvidia_gpu_is_named(machine):
+def test_a_process_on_an_nvidia_gpu_is_named(machine, monkeypatch):
+    monkeypatch.setattr(load, "_nvidia_processes", lambda: {99})
+    machine(lambda look: [SHELL])
+    with pytest.raises(BenchmarkError, match="process 99 is computing on the GPU"):
+        load.require_quiet_machine()
     machine(lambda look: [Process(99, 1, "blender", False, 0.0)])
     with pytest.raises(BenchmarkError, match=r"blender \(process 99\) is computing on the GPU"):
         load.require_quiet_machine()

@@ -1,15 +1,19 @@
 """Whole runs against fake servers. A sleep lasts at least its time, so bounds on times hold under any load."""
 
 import hashlib
+import importlib.metadata
 import json
+import os
 import shutil
+from dataclasses import replace
 from itertools import combinations
 
 import pytest
 
 from perf import load
 from perf.errors import BenchmarkError
-from perf.serving import commands, report, scenarios, server
+from perf.model import Model
+from perf.serving import commands, engines, report, scenarios, server
 from perf.serving.metrics import AGGREGATE, DECODE, FIRST_TOKEN, PREFILL
 from perf.serving.records import Case, RunFolder
 from perf.serving.run import measure
@@ -22,8 +26,8 @@ REPLY_SECONDS = FIRST_TOKEN_SECONDS + 24 * TOKEN_SECONDS
 
 @pytest.fixture
 def run(quiet_machine, tmp_path):
-    def summary_of(engines, cases, rounds=1, out=tmp_path / "run", **options):
-        measure(engines, cases, out, rounds=rounds, threads=1, report=print, **options)
+    def summary_of(chosen, cases, rounds=1, out=tmp_path / "run", **options):
+        measure(chosen, cases, out, rounds=rounds, threads=1, report=print, **options)
         return summarise(out)
 
     return summary_of
@@ -67,7 +71,8 @@ def test_a_faulty_server_gives_no_figure(run, fake, tmp_path, fault, reason):
     assert set(values(summary, "honest")) == {FIRST_TOKEN, PREFILL, DECODE}
     [failure] = summary.failures
     assert failure.startswith(fault) and reason in failure
-    assert {tuple(row[2:]) for row in report.comparison(summary).rows} == {("failed", "-")}
+    assert {row[2] for row in report.comparison(summary).rows} == {"failed"}
+    assert not report.ratios(summary).rows
 
 
 def test_a_disturbed_launch_gives_no_figure(run, fake, monkeypatch):
@@ -100,6 +105,10 @@ def test_the_folder_alone_gives_the_summary(run, fake, model, tmp_path, capsys):
     assert launches[0].command[-2:] == ["--fault", "a"]
     assert all(launch.startup_seconds > 0 and launch.resident_bytes > 1e6 for launch in launches)
     assert all((each.in_order(True), each.in_order(False)) == tuple(each.by_round.values()) for each in summary.figures)
+
+    first, second = values(summary, "a"), values(summary, "b")
+    expected = [second[FIRST_TOKEN] / first[FIRST_TOKEN], *(first[rate] / second[rate] for rate in (PREFILL, DECODE))]
+    assert [row[1] for row in report.ratios(summary).rows] == [f"{ratio:.2f}x" for ratio in expected]
 
     commands.summary(moved, as_json=True)
     printed = json.loads(capsys.readouterr().out)
@@ -155,6 +164,47 @@ def test_restart_keeps_the_state_folder_and_idle_is_measured(run, fake, tmp_path
     ]
 
 
+def test_pillion_itself_passes_the_checks(run, model, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 0)  # after some prompts, a random model may write no text
+    summary = run([engines.pillion(model).with_flags("--device cpu")], [Case("clients", 16, 24, clients=2)])
+    assert not summary.failures and not summary.notes
+    assert set(values(summary, "pillion")) == {AGGREGATE}
+    assert summary.run.engines[0].version == importlib.metadata.version("pillion")
+
+
+def test_options_shape_the_engines_commands(model, tiny_model, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(commands, "measure", lambda chosen, *rest, **options: asked.extend(chosen))
+    monkeypatch.setattr(commands, "summary", lambda *arguments: None)
+    monkeypatch.setattr(os, "environ", {"PILLION_ISA": "avx2", "PILLION_API_KEY": "secret", "HOME": "/home/a"})
+    other = tiny_model("llama", "Q8_0")
+    commands.serving(
+        str(model.path),
+        tmp_path,
+        ik_server=tmp_path / "server",
+        server=[r"""mine=C:\bin\serve --port {port} --json '{"a": 1}'"""],
+        flags=["pillion=--device cpu"],
+        variant=["pillion=--cache-type q8_0"],
+        model_for=[f"mine={other}"],
+        without=["pillion"],
+    )
+    shown = {engine.name: engine.shown({"port": 81}) for engine in asked}
+
+    assert list(shown) == ["ik_llama.cpp", "ik_llama.cpp -rtr", "mine", "pillion --cache-type q8_0"]
+    assert shown["ik_llama.cpp -rtr"] == [*shown["ik_llama.cpp"], "-rtr"]
+    assert shown["pillion --cache-type q8_0"][:3] == ["PILLION_ISA=avx2", "pillion", "serve"]
+    assert shown["pillion --cache-type q8_0"][-4:] == ["--device", "cpu", "--cache-type", "q8_0"]
+    assert shown["mine"][-4:] == ["--port", "81", "--json", '{"a": 1}']
+    assert (asked[2].program, asked[2].model.path) == ((r"C:\bin\serve",), other)
+
+
+def test_different_files_show_their_weight_bytes(run, fake, tiny_model):
+    smaller = replace(fake("smaller"), model=Model(str(tiny_model("llama", "Q8_0"))))
+    label, *sizes = report.comparison(run([fake("honest"), smaller], [Case("clients", 16, 2)])).rows[-1]
+    assert label == "weights read per token (MB)"
+    assert float(sizes[1]) / float(sizes[0]) == pytest.approx(34 / 128, rel=0.02)
+
+
 def test_a_run_refuses_a_used_folder(run, fake, tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(BenchmarkError, match="not an empty folder"):
@@ -167,11 +217,11 @@ def test_a_run_refuses_a_used_folder(run, fake, tmp_path):
         ({"scenarios": "single,fast"}, "not 'fast'"),
         ({"clients": "500"}, "from 1 to 51"),
         ({"prompt_tokens": "2k"}, "not '2k'"),
-        ({"pillion": False}, "at least one engine"),
+        ({"without": ["pillion"]}, "at least one engine"),
         ({"server": ["mine=serve --port 80"]}, "where to listen"),
         ({"server": ["pillion=serve {port}"]}, "a name of its own"),
         ({"server": ["mine='serve {port}"]}, "No closing quotation"),
-        ({"pillion": False, "server": ["mine=no-such-program {port}"]}, "cannot run mine"),
+        ({"without": ["pillion"], "server": ["mine=no-such-program {port}"]}, "cannot run mine"),
         ({"flags": ["llama=-fa on"]}, "no engine is named 'llama'"),
         ({"request_fields": "[1]"}, "a JSON object"),
     ],
