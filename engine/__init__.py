@@ -21,13 +21,13 @@ from pillion.engine.errors import (
 )
 from pillion.engine.events import CacheMiss, Delta, FinishReason, Logprob, Outcome, Timings, ToolCallDelta
 from pillion.engine.options import Constraint, Conversation, Options
+from pillion.engine.settings import Settings, format_size, parse_size
 from pillion.engine.status import MemoryUse, RequestStatus, Status, Totals
 
 if TYPE_CHECKING:
     from pillion.engine.backend import Progress
     from pillion.engine.engine import Engine
     from pillion.engine.reply import Reply
-    from pillion.engine.settings import Settings, format_size, parse_size
     from pillion.engine.snapshots.named import SnapshotInfo, Snapshots
     from pillion.engine.summary import ModelSummary, TensorRole, inspect_model, tokenize
 
@@ -35,7 +35,6 @@ _LAZY = {
     "backend": ("Progress",),
     "engine": ("Engine",),
     "reply": ("Reply",),
-    "settings": ("Settings", "format_size", "parse_size"),
     "snapshots.named": ("SnapshotInfo", "Snapshots"),
     "summary": ("ModelSummary", "TensorRole", "inspect_model", "tokenize"),
 }

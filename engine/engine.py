@@ -26,14 +26,12 @@ from pillion.engine.scheduling.scheduler import Scheduler
 from pillion.engine.scheduling.worker import Worker
 from pillion.engine.settings import Settings
 from pillion.engine.snapshots.automatic import Saver
-from pillion.engine.snapshots.named import Snapshots
+from pillion.engine.snapshots.named import Snapshots, Source
 from pillion.engine.snapshots.store import Store
 from pillion.engine.state_layout import StateLayout
 from pillion.engine.status import MemoryUse, Status
 from pillion.engine.summary import summarise
 from pillion.engine.text import Prompt, TextCodec
-
-Source = Conversation | str | Sequence[int]
 
 _CONVERSATION_FIELDS = {each.name for each in fields(Conversation)}
 _NUMERIC = re.compile(rb" ?[\d:./-]+")
@@ -117,9 +115,8 @@ class Engine:
             self._store.resume_named(job, options.snapshot)
         if self.settings.auto_snapshots and not job.stored:
             self._store.resume_best(job)
-        reply = Reply(job, self._worker)
         self._worker.submit(job)
-        return reply
+        return Reply(job, self._worker)
 
     @property
     def chat_template(self) -> str:
@@ -186,9 +183,7 @@ class Engine:
     def close(self) -> None:
         """Cancels what is running, writes the automatic snapshots that are due and frees the model."""
         self._worker.refuse_more()
-        for job in self._worker.jobs():
-            if not job.keeps_state:
-                self._worker.cancel(job)
+        self._worker.cancel_accepted()
         with self._closing:
             self._opened.close()
         atexit.unregister(self.close)

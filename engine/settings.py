@@ -3,14 +3,17 @@
 import re
 from dataclasses import dataclass
 from os import PathLike
-from typing import get_args
+from typing import TYPE_CHECKING
 
 from pillion.engine.errors import SettingError
-from pillion.engine.state_layout import CacheType
+
+if TYPE_CHECKING:  # it would load NumPy for `--help`
+    from pillion.engine.state_layout import CacheType
 
 Size = int | str
 """Bytes, or text such as `8g`."""
 
+_CACHE_TYPES: "tuple[CacheType, ...]" = ("f16", "q8_0")
 _UNITS = "kmgt"
 _SIZE = re.compile(rf"(\d{{1,18}}(?:\.\d{{1,18}})?) ?(?:([{_UNITS}])(b|ib)?|b)?", re.IGNORECASE | re.ASCII)
 _WHOLE_NUMBERS = {"threads": (1, 1024), "context": (2, 2**24), "parallel": (1, 256), "queue": (0, 65_536)}
@@ -41,7 +44,7 @@ class Settings:
     parallel: int = 16
     queue: int = 64  # requests that may wait beyond those running
     device: str = "auto"
-    cache_type: CacheType = "f16"
+    cache_type: "CacheType" = "f16"
     chat_template: str | None = None  # Jinja source, in place of the file's
     state_dir: str | PathLike[str] | None = None
     auto_snapshots: bool = False
@@ -61,8 +64,8 @@ class Settings:
                     parse_size(getattr(self, name))
             except SettingError as error:
                 raise SettingError(f"{name}: {error}") from None
-        if self.cache_type not in get_args(CacheType):
-            raise SettingError(f"cache_type must be {' or '.join(get_args(CacheType))}, not {self.cache_type!r}")
+        if self.cache_type not in _CACHE_TYPES:
+            raise SettingError(f"cache_type must be {' or '.join(_CACHE_TYPES)}, not {self.cache_type!r}")
         if not (isinstance(self.state_days, int | float) and self.state_days > 0):
             raise SettingError(f"state_days must be a number above 0, not {self.state_days!r}")
 

@@ -39,7 +39,7 @@ class Scheduler(Generic[R]):
         self.running: list[R] = []
         self.seats = parallel  # fewer while memory holds requests back
         self.pauses = 0
-        self._capacity = capacity
+        self.capacity = capacity
         self._parallel = parallel
         self._is_numeric = is_numeric
         self._may_admit = False
@@ -49,7 +49,7 @@ class Scheduler(Generic[R]):
         return bool(self.running) or self._may_admit
 
     def add(self, request: R) -> None:
-        request.arrival = self.cache.clock - request.priority * _PATIENCE * self._capacity.context
+        request.arrival = self.cache.clock - request.priority * _PATIENCE * self.capacity.context
         self._set_deadline(request, self._match(request))
         self._wait(request)
 
@@ -211,7 +211,7 @@ class Scheduler(Generic[R]):
         for follower in self.waiting:
             if follower.leader and follower.leader in deadlines:
                 deadlines[follower.leader] = min(deadlines[follower.leader], follower.deadline)
-        outputs = self._capacity.batch_outputs - streaming
+        outputs = self.capacity.batch_outputs - streaming
         for request in sorted(reading, key=deadlines.__getitem__):
             # A recurrent state exists only at the end of a span.
             stops = request.marks if self.cache.is_recurrent else ()
@@ -232,4 +232,4 @@ class Scheduler(Generic[R]):
         start, end = lease.position, lease.position + count
         self.cache.prepare(lease, start, end)
         outputs = count if request.is_scoring else int(end == len(request.tokens) < request.max_length)
-        return Span(request.tokens[start:end], start, lease.pages[: len(self._capacity.pages)], lease.slot, outputs)
+        return Span(request.tokens[start:end], start, lease.pages[: len(self.capacity.pages)], lease.slot, outputs)

@@ -60,6 +60,9 @@ class Worker:
         if not job.ended.is_set() or job.keeps_state:
             self._inbox.put(partial(self._cancel, job))
 
+    def cancel_accepted(self) -> None:
+        self._inbox.put(lambda: self._cancel_each(self.jobs()))
+
     @contextmanager
     def completed(self, job: Job) -> Iterator[bool]:
         """Runs the job, and tells whether it got to its end. If it keeps its state, the block may then read that."""
@@ -101,7 +104,7 @@ class Worker:
         """Cancels what is left, and returns once no thread uses the backend."""
         with self._lock:
             self.accepting, self._stopped = False, True
-            self._inbox.put(self._cancel_all)
+            self._inbox.put(lambda: self._cancel_each(self.scheduler.waiting + self.scheduler.running))
         self._thread.join()
 
     def _run(self) -> None:
@@ -210,8 +213,8 @@ class Worker:
         elif not job.ended.is_set():
             self._finish(job, "cancelled")
 
-    def _cancel_all(self) -> None:
-        for job in (*self.scheduler.waiting, *self.scheduler.running):
+    def _cancel_each(self, jobs: list[Job]) -> None:
+        for job in jobs:
             self._cancel(job)
 
     def _finish(self, job: Job, reason: FinishReason) -> None:

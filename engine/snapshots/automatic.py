@@ -18,7 +18,7 @@ from pillion.engine.scheduling.job import Job
 from pillion.engine.scheduling.worker import Worker
 from pillion.engine.settings import Settings, parse_size
 from pillion.engine.snapshots.format import Header
-from pillion.engine.snapshots.store import Store, keep_fresh
+from pillion.engine.snapshots.store import Store
 
 _LEAST_GAIN = 128  # tokens beyond what is on disk already
 _LEAST_GROWTH = 0.1  # each file holds its whole prefix, so a growing conversation is not rewritten on every turn
@@ -64,6 +64,8 @@ class Saver:
         self._pending: deque[Prefix] = deque(maxlen=_MOST_PENDING)
         self._woken, self._closing = Event(), Event()
         self._hashing = store.digest.start()
+        if self._hashing.done() and not self._hashing.exception():
+            self._preload_latest()
         self._thread = Thread(target=self._run, name="pillion-snapshots", daemon=True)
         self._thread.start()
         worker.on_prompt_read = self._offer
@@ -75,6 +77,18 @@ class Saver:
         wait([self._hashing], _HASH_GRACE if self._pending else 0)
         self._store.digest.abandon()
         self._thread.join()
+
+    def _preload_latest(self) -> None:
+        """The conversation that went on last is the likeliest to go on next, and need not wait for the disk."""
+        with suppress(PillionError):
+            used = {path: facts.st_mtime for path, facts in self._store.automatic.files().items()}
+            latest = max(self._store.automatic.entries(), key=lambda entry: used.get(entry.path, 0), default=None)
+            if latest and not self._has_expired(used.get(latest.path, 0)):
+                tokens = list(latest.header.tokens[: self._worker.scheduler.capacity.context])
+                job = Job(tokens=tokens, max_length=len(tokens), in_background=True)
+                self._store.resume_best(job)
+                if job.stored:
+                    self._worker.submit(job)
 
     def _offer(self, job: Job) -> None:
         if job.generation and not job.scope and (prefixes := valuable_prefixes(job, self._needs_checkpoints)):
@@ -115,7 +129,8 @@ class Saver:
         store, folder, length = self._store, self._store.automatic, len(prefix.tokens)
         if best := store.best(prefix.tokens):
             covered, _, entry = best
-            keep_fresh(entry)
+            with suppress(OSError):
+                os.utime(entry.path)  # files expire, and make way, by when they were last of use
             if length - covered < max(_LEAST_GAIN, _LEAST_GROWTH * length):
                 return
         header = store.header_for(prefix.tokens)
@@ -152,9 +167,12 @@ class Saver:
         files = sorted(self._store.automatic.files().items(), key=lambda each: each[1].st_mtime)
         excess = sum(facts.st_size for _, facts in files) + size - parse_size(self._settings.state_size)
         for path, facts in files:
-            if excess > 0 or time() - facts.st_mtime > self._settings.state_days * _DAY:
+            if excess > 0 or self._has_expired(facts.st_mtime):
                 path.unlink(missing_ok=True)
                 excess -= facts.st_size
+
+    def _has_expired(self, last_used: float) -> bool:
+        return time() - last_used > self._settings.state_days * _DAY
 
     def _written_today(self) -> int:
         with suppress(OSError, ValueError), portable.open_regular(self._store.automatic.path / "written") as file:

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from os import utime
 from pathlib import Path
 from time import time
 
@@ -145,8 +144,6 @@ class Store:
                 with suppress(OSError):
                     chosen.path.unlink()
             raise
-        if folder is self.automatic:
-            keep_fresh(chosen)
 
     def _read_into(self, folder: Folder, chosen: Entry, lease: Lease) -> Iterator[None]:
         """Fills in the pages that the lease does not have yet, and the slot."""
@@ -176,9 +173,3 @@ def _miss(job: Job, entry: Entry, snapshot: str) -> CacheMiss | None:
     if shared < min(len(entry.header.tokens), job.prompt_tokens):
         return CacheMiss(shared, f"the prompt differs here from {snapshot}")
     return CacheMiss(shared, f"{snapshot} ends here, within the system prompt") if shared < job.system_tokens else None
-
-
-def keep_fresh(entry: Entry) -> None:
-    """Automatic snapshots expire, and make way for others, by when they were last of use."""
-    with suppress(OSError):
-        utime(entry.path)

@@ -112,6 +112,8 @@ def test_a_full_queue_refuses_and_status_still_answers(engine):
         with pytest.raises(BusyError) as refusal:
             engine.complete("one too many")
         assert refusal.value.retry_after >= 1
+        del refusal
+        gc.collect()  # nothing that is left of the refused request may count as another
         status = engine.status()
         assert (status.running, status.queued) == (2, 1)
         assert [request.phase for request in status.requests] == ["decode", "prefill", "queued"]
@@ -238,6 +240,17 @@ def test_timings_account_for_the_wait_and_add_up_in_the_totals(tiny_model):
         assert all(seconds > 0 for seconds in astuple(timings))
         assert sum(astuple(timings)) <= time.perf_counter() - started
         assert engine.status().totals.seconds == timings
+
+
+@pytest.mark.parametrize("family", ["qwen35moe", "gemma3"])
+def test_a_template_that_drops_old_reasoning_resumes_before_its_opener(tiny_model, shared_data, family):
+    template = (shared_data / "templates/Qwen3.5-4B.jinja").read_text(encoding="utf-8")
+    with reference_engine(tiny_model(family), chat_template=template) as engine:
+        first = engine.chat(QUESTION, max_tokens=5, thinking=True, **GREEDY)
+        first.wait()
+        history = [*QUESTION, {"role": "assistant", "content": "Hi", "reasoning_content": "A greeting."}, *QUESTION]
+        reused = engine.chat(history, max_tokens=1, thinking=True).outcome.cached_tokens
+        assert engine.detokenize(first.prompt_tokens[reused:]) == "<think>\n"
 
 
 def test_forgetting_a_reply_makes_its_prompt_cold(engine):

@@ -64,15 +64,14 @@ def test_a_prefix_is_on_disk_without_a_shutdown_and_survives_a_kill(tiny_model, 
     assert not leftover.exists()
 
 
-def test_a_system_prompt_with_a_clock_is_saved_up_to_the_clock_and_only_once(tiny_model, tmp_path):
+def test_a_system_prompt_with_a_clock_is_saved_up_to_the_clock_and_not_on_every_request(tiny_model, tmp_path):
     settings = {"state_dir": tmp_path, "auto_snapshots": True}
     with reference_engine(tiny_model("qwen35moe"), **settings) as engine:
         for minute in range(10, 16):
             ask(engine, "Hi", f"{AGENT}It is 10:{minute}. {AGENT}")
-    assert len(saved(tmp_path)) <= 2
+    assert engine.status().totals.snapshots_written == 2  # whole at first, and then the part that repeats
     with reference_engine(tiny_model("qwen35moe"), **settings) as engine:
         assert ask(engine, "Hi", f"{AGENT}It is 23:59. {AGENT}").cached_tokens > len(AGENT)
-    assert engine.status().totals.snapshots_written == 0
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen35moe"])
@@ -97,6 +96,14 @@ def test_the_size_cap_removes_the_least_recently_used(session, tmp_path):
         os.utime(path, (time.time() - 100 + age,) * 2)
     session(first, third, state_size=cap)
     assert session(first, second, third, state_daily_writes=0) == [519, 0, 519]
+
+
+def test_the_file_used_last_is_loaded_before_anybody_asks(tiny_model, session, tmp_path):
+    session(token_ids(0, 520), token_ids(1, 600))
+    os.utime(max(saved(tmp_path), key=os.path.getsize), (time.time() - 100,) * 2)
+    with reference_engine(tiny_model("llama"), state_dir=tmp_path, auto_snapshots=True, parallel=1) as engine:
+        engine.complete(token_ids(2, 10), max_tokens=0).wait()  # it has to wait for the only seat
+        assert engine.status().cached_tokens == 520 + 10
 
 
 def test_old_files_expire(session, tmp_path):
