@@ -25,7 +25,7 @@ class Job(Request):
 
     generation: Generation | None = None
     load: Callable[[Lease], Iterator[None]] | None = None  # fills a lease up to `stored`, a slice at a time
-    names_snapshot: bool = False  # if loading fails, so does the job
+    names_snapshot: bool = False  # if it cannot be loaded at the start, the job fails
     keeps_state: bool = False  # once done, until it is cancelled
     in_background: bool = False  # nobody asked for it: it takes no place in the queue, and computes no long prompt
 

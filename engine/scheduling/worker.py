@@ -162,7 +162,7 @@ class Worker:
             if reason := job.finish_reason:
                 self._finish(job, reason)
         except SnapshotError as error:
-            if job.names_snapshot:
+            if job.names_snapshot and not job.has_started_reply:
                 self._fail(job, error)
                 return
             _log.warning("%s; computing the prompt instead", error)
