@@ -58,9 +58,11 @@ class Encoder:
 def build_encoder(metadata: Metadata, vocabulary: Vocabulary, ids: dict[str, int]) -> Encoder:
     if max(map(len, vocabulary.spellings)) > _MAX_SPELLING:
         raise ModelError(f"the model's vocabulary has a token of more than {_MAX_SPELLING} characters")
-    for key in ("normalizer.lowercase", "remove_extra_whitespaces"):
-        if metadata.flag(KEY + key, False):
-            raise ModelError(f"the tokenizer option {KEY + key} is not supported")
+    for key in (KEY + "normalizer.lowercase", KEY + "remove_extra_whitespaces"):
+        if metadata.flag(key, False):
+            raise ModelError(f"the tokenizer option {key} is not supported")
+    if vocabulary.kind != "llama" and metadata.text(key := KEY + "metaspace.prepend_scheme", "never") != "never":
+        raise ModelError(f"the tokenizer option {key} is not supported")
 
     def bpe(merges: Merges, **options: bool) -> tokenizers.Tokenizer:
         model = BPE(ids | {_MISSING: len(vocabulary.spellings)}, merges, unk_token=_MISSING, **options)

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pillion.engine.errors import RequestError
@@ -46,6 +47,8 @@ class ChatFormat:
 
     def prompt(self, conversation: Conversation, reply_header: bool) -> Prompt:
         chat = read_conversation(conversation, self._reserved.shield)
+        if not (chat.tools or self._can_ban_calls()):
+            chat = replace(chat, definitions=[])
         messages, last = chat.messages, chat.messages[-1]
         answered = last["role"] == "assistant" and "tool_calls" not in last
         begun = last if reply_header and answered and len(messages) > 1 else None
@@ -70,6 +73,11 @@ class ChatFormat:
             addition, in_reasoning = _continuation(opening, begun or {"content": ""}, chat.thinking, traits.reasoning)
             text += addition
         return encode_prompt(self._tokenizer, text, places, self._reply_format(chat, in_reasoning))
+
+    def _can_ban_calls(self) -> bool:
+        """If so, tools that may not be called can stay in the prompt, where they are cached."""
+        openers = self.traits.calls.openers
+        return bool(openers) and all(opener in self._tokenizer.specials for opener in openers)
 
     def _reply_format(self, chat: Chat, in_reasoning: bool) -> ReplyFormat:
         spells_its_end = CHATML_END in self.traits.turn_end and CHATML_END not in self._tokenizer.specials

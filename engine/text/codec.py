@@ -10,6 +10,7 @@ from pillion.engine.errors import RequestError
 from pillion.engine.model import Metadata
 from pillion.engine.options import Conversation, Options
 from pillion.engine.text.chat_format import ChatFormat
+from pillion.engine.text.constraint import checked_constraint
 from pillion.engine.text.default_templates import default_template
 from pillion.engine.text.generation import Generation
 from pillion.engine.text.prompt import Prompt
@@ -59,8 +60,9 @@ class TextCodec:
     def generation(self, prompt: Prompt, options: Options) -> Generation:
         """Checks the options and compiles any grammar, so call it before the request is queued."""
         options, reply = checked_options(options, self.tokenizer), prompt.reply
-        grammar = reply_grammar(reply, options.constraint)
-        guide = self._loaded_guides().start(grammar, reply, options.constraint) if grammar else None
+        constraint = options.constraint and checked_constraint(options.constraint, self._sandbox)
+        grammar = reply_grammar(reply, constraint)
+        guide = self._loaded_guides().start(grammar, reply, constraint) if grammar else None
         shown = self._reasoning_markers if reply.reasoning else frozenset()
         if guide or reply.tools:
             shown = self._markers
@@ -77,5 +79,5 @@ class TextCodec:
         from pillion.engine.text.guide import Guides
 
         with self._guides_lock:
-            self._guides = self._guides or Guides(self.tokenizer, self._markers)
+            self._guides = self._guides or Guides(self.tokenizer, self._markers, self._sandbox)
             return self._guides

@@ -32,7 +32,7 @@ class Generation:
         self._reply = reply = prompt.reply
         banned = [*tokenizer.vocabulary.suppressed, *(tokenizer.end_tokens if options.ignore_eos else ())]
         if reply.calls and not reply.tools:  # the prompt lists tools, but tool_choice is "none"
-            banned += [tokenizer.specials[opener] for opener in reply.calls.openers if opener in tokenizer.specials]
+            banned += [tokenizer.specials[opener] for opener in reply.calls.openers]
         self._sampler = Sampler(options, prompt.tokens, banned)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._parser = ReplyParser(reply, constrained=options.constraint is not None)

@@ -1,5 +1,6 @@
 """Holds a reply to its grammar, with llguidance. Only requests that have a grammar import this module."""
 
+import re
 from collections.abc import Set
 from dataclasses import replace
 
@@ -9,12 +10,15 @@ from numpy.typing import NDArray
 
 from pillion.engine.errors import GenerationError, RequestError
 from pillion.engine.options import Constraint
+from pillion.engine.text.constraint import FIELD
 from pillion.engine.text.reply_grammar import reply_grammar
 from pillion.engine.text.reply_parser import ReplyFormat
+from pillion.engine.text.sandbox import Sandbox
 from pillion.engine.text.tokenizer import Tokenizer
 
 # Errors that quote the parser's state would put the reply's text into logs.
 _LIMITS = LLParserLimits(verbose_errors=False)
+_EXCERPT = re.compile(r"^ *\d* *\|.*|^ *\^+ *$|^at \d+\(\d+\): |<non-verbose/>", re.MULTILINE)
 
 
 class _Vocabulary:
@@ -35,28 +39,35 @@ class _Vocabulary:
 class Guides:
     """Makes guides for one model. Indexing its vocabulary takes a moment, so this is built once, when needed."""
 
-    def __init__(self, tokenizer: Tokenizer, markers: Set[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: Set[int], sandbox: Sandbox) -> None:
         if not tokenizer.end_tokens:
             raise RequestError("tools and constraints need a model that has an end-of-generation token")
         wrapper = TokenizerWrapper(_Vocabulary(tokenizer, markers))
         self._vocabulary = LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
-        self._tokenizer = tokenizer
+        self._tokenizer, self._sandbox = tokenizer, sandbox
 
     def start(self, grammar: str, reply: ReplyFormat, constraint: Constraint | None) -> "Guide":
-        matcher = self._compile(grammar)
-        if not matcher.is_error():
-            return Guide(matcher, self._tokenizer)
+        has_schemas = reply.must_call or any(tool.strict for tool in reply.tools.values())
+        compiled = self._compile(grammar, try_first=has_schemas or constraint is not None)
+        if not isinstance(compiled, str):
+            return Guide(compiled, self._tokenizer)
         # Compile the parts one by one to find the field at fault.
-        parts = [("constraint", ReplyFormat(), constraint)]
+        parts = [(FIELD, ReplyFormat(), constraint)]
         parts += [(tool.field, replace(reply, tools={name: tool}), None) for name, tool in reply.tools.items()]
         for field, part_reply, part_constraint in parts:
             part = reply_grammar(part_reply, part_constraint)
-            if part and (alone := self._compile(part)).is_error():
-                raise RequestError(f"{field} cannot be enforced: {_reason(alone)}", field)
-        raise RequestError(f"the tools cannot be enforced together: {_reason(matcher)}", "tools")
+            if part and isinstance(reason := self._compile(part, try_first=True), str):
+                raise RequestError(f"{field} cannot be enforced: {reason}", field)
+        raise RequestError(f"the tools cannot be enforced together: {compiled}", "tools")
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+    def _compile(self, grammar: str, try_first: bool) -> LLMatcher | str:
+        """A matcher, or the reason that there is none."""
+        if try_first and not self._sandbox.survives(grammar):
+            return "it is too large, or its parts refer to one another too deeply"
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # fails if the grammar allows no text at all
+        return _reason(matcher) if matcher.is_error() else matcher
 
 
 class Guide:
@@ -91,5 +102,5 @@ class Guide:
 
 def _reason(matcher: LLMatcher) -> str:
     """llguidance follows its message with an excerpt of the grammar, which is ours and not the user's."""
-    lines = (line for line in matcher.get_error().splitlines() if not line.strip(" 0123456789").startswith("|"))
-    return " ".join(" ".join(lines).split())[:300]
+    message = " ".join(_EXCERPT.sub("", matcher.get_error()).split())
+    return message.replace("NoExtensionBias", "no text fits it")[:300]

@@ -102,11 +102,14 @@ class _Reader:
         parameters = function.get("parameters")
         if parameters in (None, {}, []):
             parameters = {"type": "object", "properties": {}}
+        shown = {"name": name, "description": description, "parameters": parameters}
+        shown = JsonCopier().copy(shown, field, self._shield)
         check_schema(parameters, field)
         require(parameters.get("type", "object") == "object", f"{field}.type", "object")
+        if parameters.get("properties") == {} and not parameters.get("required"):
+            parameters.setdefault("additionalProperties", False)
         self.tools[name] = Tool({**parameters, "type": "object"}, field, strict=function.get("strict") is True)
-        function = {"name": name, "description": description, "parameters": parameters}
-        return {"type": "function", "function": JsonCopier().copy(function, field, self._shield)}
+        return {"type": "function", "function": shown}
 
     def message(self, given: Any, field: str) -> Message:
         require(isinstance(given, Mapping), field, "an object")

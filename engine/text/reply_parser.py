@@ -33,7 +33,7 @@ class ReplyFormat:
 
 class ReplyParser:
     def __init__(self, reply: ReplyFormat, constrained: bool = False) -> None:
-        """A constrained answer is passed on whole, even where it spells a marker."""
+        """A constrained answer is passed on whole, even where it spells a marker. Calls can only take its place."""
         self.in_reasoning = reply.starts_in_reasoning
         self._reasoning_syntax = reply.reasoning
         self._call_syntax = reply.calls if reply.tools else None
@@ -72,21 +72,21 @@ class ReplyParser:
     def _think(self, syntax: ReasoningSyntax) -> Parse[None]:
         self.in_reasoning = True
         calls = self._call_syntax
-        openers = calls.openers[:1] if calls and calls.ends_reasoning else ()
+        openers = calls.openers if calls and calls.ends_reasoning else ()
         yield from self._stream.skip_space()
         marker = yield from self._stream.until((syntax.closer, *openers), _Trimmed(self._reasoning.append))
         self.in_reasoning = False
         if marker in openers:
-            self._stream.put_back(openers[0])
+            self._stream.undo()
         yield from self._stream.skip_space()
 
     def _answer_with_calls(self, syntax: CallSyntax, closers: tuple[str, ...]) -> Parse[None]:
         text = _Trimmed(self._text.append)
         if not syntax.openers:
             yield from self._call(syntax, "", text)
-        while opener := (yield from self._next_of(syntax.openers)):
+        while self._constrained and (opener := (yield from self._next_of(syntax.openers))):
             yield from self._call(syntax, opener, text)
-        markers = () if self._constrained else (*syntax.openers, *closers)
+        markers = () if self._constrained else (*syntax.openers, *syntax.stray_openers, *closers)
         while marker := (yield from self._stream.until(markers, text)):
             if marker not in closers:
                 yield from self._call(syntax, marker, text)

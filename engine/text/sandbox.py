@@ -1,7 +1,7 @@
-"""Renders a chat template in a resident subprocess.
+"""Runs other people's programs in a resident subprocess: the chat template, and first tries of requests' grammars.
 
-A template is a program from a downloaded file. Jinja's sandbox keeps it from the machine, but only a process can
-bound its time and memory.
+Jinja's sandbox keeps a template from the machine, but only a process can bound its time and memory. llguidance
+compiles by recursion, and a long chain of rules overflows its stack, which would end the whole server.
 """
 
 import json
@@ -22,7 +22,7 @@ SECONDS = 5.0
 MEMORY = 512 << 20
 
 # Run by its path, so that it does not import this package, and NumPy with it.
-_COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("render_worker.py")))
+_COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("sandbox_worker.py")))
 
 
 class TemplateRefusalError(RequestError):
@@ -37,8 +37,8 @@ class _Worker:
         self.stop = weakref.finalize(self, _stop, process)
         self._send((source, seconds, MEMORY, MAX_TEXT))
 
-    def ask(self, variables: Mapping[str, Any]) -> tuple[str, str]:
-        self._send(variables)
+    def ask(self, job: str, argument: object) -> tuple[str, str]:
+        self._send((job, argument))
         line = self._answers.readline()
         kind, text = json.loads(line) if line.endswith(b"\n") else ("limit", "")
         return kind, text
@@ -54,6 +54,10 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         process.kill()
 
 
+def _one_line(text: str) -> str:
+    return " ".join(without_surrogates(text).split())
+
+
 class Sandbox:
     def __init__(self, source: str, seconds: float = SECONDS) -> None:
         """Returns at once: the subprocess starts and compiles the template while the model loads."""
@@ -62,10 +66,10 @@ class Sandbox:
         self._worker: _Worker | None = _Worker(source, seconds)
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        kind, text = self._ask(variables)
-        if kind == "text":
+        kind, text = self._ask("render", variables)
+        if kind == "done":
             return text
-        reason = " ".join(without_surrogates(text).split())
+        reason = _one_line(text)
         if kind == "invalid":
             raise ModelError(f"the model's chat template is not valid Jinja: {reason}")
         if kind == "refused":
@@ -73,13 +77,24 @@ class Sandbox:
         limits = f"{self._seconds:g} s, {MEMORY >> 20} MiB of memory and {MAX_TEXT:,} characters"
         raise RequestError(f"the model's chat template went past its limits of {limits}", "messages")
 
+    def to_lark(self, gbnf: str, field: str) -> str:
+        kind, text = self._ask("convert_gbnf", gbnf)
+        if kind == "done":
+            return text
+        problem = f"not valid GBNF: {_one_line(text)}" if kind == "refused" else "too large to convert from GBNF"
+        raise RequestError(f"{field} is {problem}", field)
+
+    def survives(self, grammar: str) -> bool:
+        """Whether llguidance gets through `grammar`, be it right or wrong, within the limits."""
+        return self._ask("try_grammar", grammar)[0] == "done"
+
     def close(self) -> None:
         with self._lock:
             if self._worker:
                 self._worker.stop()
             self._worker = None
 
-    def _ask(self, variables: Mapping[str, Any]) -> tuple[str, str]:
+    def _ask(self, job: str, argument: object) -> tuple[str, str]:
         with self._lock:
             if self._worker is None:
                 raise ClosedError("the engine is closed")
@@ -87,7 +102,7 @@ class Sandbox:
                 self._worker = _Worker(self._source, self._seconds)
             kind = "limit"
             try:
-                kind, text = self._worker.ask(variables)
+                kind, text = self._worker.ask(job, argument)
             finally:
                 if kind == "limit":  # or interrupted, when its answer would go to the next request
                     self._worker.stop()

@@ -15,11 +15,12 @@ _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", 
 _TYPES = (*_TYPE_NAMES.values(), "null")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _ALTERNATIVES = ("anyOf", "oneOf")
 
 
 def check_schema(schema: Any, field: str) -> None:
-    """Refuses what is not a JSON schema, naming the place."""
+    """Refuses what is not a JSON schema, naming the place. Harmless slips are mended in place."""
     require(isinstance(schema, dict), field, "a JSON schema, which is an object")
     nodes = list(_walk(schema, field))
     places = {id(node) for node, _ in nodes}
@@ -35,17 +36,19 @@ def check_schema(schema: Any, field: str) -> None:
             require(target is True or id(target) in places, f"{path}.$ref", "a pointer to a part of this schema")
 
 
-def closed(schema: Schema) -> Schema:
-    """A copy whose objects take only the keys they list, or a small model would invent more and more of them.
+def enforceable(schema: Schema) -> Schema:
+    """A copy without the formats that are mere notes, and whose objects take only the keys that they list.
 
-    A schema that builds one object from several parts is left as it is.
+    A small model would invent more and more keys. Objects that are built from several parts have to stay open.
     """
     schema = deepcopy(schema)
     nodes = [node for node, _ in _walk(schema, "")]
-    if any("allOf" in node or ("properties" in node and node.keys() & {"$ref", *_ALTERNATIVES}) for node in nodes):
-        return schema
+    joining = {"$ref", *_ALTERNATIVES}
+    has_parts = any("allOf" in node or ("properties" in node and node.keys() & joining) for node in nodes)
     for node in nodes:
-        if "properties" in node and node["properties"].keys() >= set(node.get("required", ())):
+        if node.get("format") not in _FORMATS:
+            node.pop("format", None)
+        if not has_parts and node.get("properties") and node["properties"].keys() >= set(node.get("required", ())):
             node.setdefault("additionalProperties", False)
     return schema
 
@@ -54,8 +57,7 @@ def _walk(schema: Any, path: str) -> Iterator[tuple[dict[str, Any], str]]:
     if isinstance(schema, bool):
         return
     require(isinstance(schema, dict), path, "a JSON schema")
-    if schema.get("properties", {}) in ([], None):  # how PHP and Lua write an empty object
-        schema["properties"] = {}
+    _mend(schema)
     yield schema, path
     for keyword, value in schema.items():
         if keyword in _NAMED_SCHEMAS:
@@ -68,6 +70,16 @@ def _walk(schema: Any, path: str) -> Iterator[tuple[dict[str, Any], str]]:
                 yield from _walk(child, f"{path}.{keyword}[{index}]")
         elif keyword in ("items", "additionalProperties"):
             yield from _walk(value, f"{path}.{keyword}")
+
+
+def _mend(schema: dict[str, Any]) -> None:
+    """Real tools have these slips, and their meaning is clear."""
+    if schema.get("properties", {}) in ([], None):  # how PHP, Lua and Go write an empty object
+        schema["properties"] = {}
+    if isinstance(schema.get("required"), bool):  # JSON Schema's third draft
+        del schema["required"]
+    for keyword in [keyword for keyword, value in schema.items() if value is None and keyword != "const"]:
+        del schema[keyword]
 
 
 def _listed(value: Any) -> list[Any]:

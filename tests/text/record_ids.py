@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from pillion.engine.model import resolve
 from tests.support.vocabularies import vocabulary
 
 RECORDED = Path(__file__).with_name("llama_cpp_ids.json")
@@ -41,15 +42,18 @@ def write_vocabulary(path, metadata):
 
 
 def main(program):
-    lines = []
+    def entry(name, model):
+        command = [program, "-m", model, "-f", text, "--ids", "--no-escape", "--log-disable"]
+        ids = [json.loads(subprocess.check_output(command + extra)) for extra in ([], ["--no-parse-special"])]
+        return f"{json.dumps(name)}: {json.dumps(ids, separators=',:')}"
+
     with tempfile.TemporaryDirectory() as folder:
         model, text = Path(folder, "vocabulary.gguf"), Path(folder, "text")
         text.write_bytes(TEXT.encode())
+        lines = [entry("SmolLM2", resolve("HuggingFaceTB/SmolLM2-135M-Instruct"))]
         for name, metadata in VOCABULARIES.items():
             write_vocabulary(model, metadata)
-            command = [program, "-m", model, "-f", text, "--ids", "--no-escape", "--log-disable"]
-            ids = [json.loads(subprocess.check_output(command + extra)) for extra in ([], ["--no-parse-special"])]
-            lines.append(f"{json.dumps(name)}: {json.dumps(ids, separators=',:')}")
+            lines.append(entry(name, model))
     RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

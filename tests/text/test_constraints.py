@@ -57,6 +57,14 @@ def test_a_required_tool_without_parameters(codec_of, name, parameters):
     assert babbled(codec_of(name), 0, tools=[tool("ping", parameters)], **more).calls == [("ping", {})]
 
 
+@every_model
+def test_the_slips_of_real_schemas_are_forgiven(codec_of, name):
+    member = {"type": "integer", "required": True, "enum": None, "format": "int32"}
+    tools = [tool("f", {"properties": {"n": member}, "required": ["n"], "additionalProperties": None})]
+    ((_, arguments),) = babbled(codec_of(name), 0, tools=tools, tool_choice={"name": "f"}, thinking=False).calls
+    assert {key: type(value) for key, value in arguments.items()} == {"n": int}
+
+
 def test_under_auto_only_a_strict_tool_is_held_to_its_schema(codec_of):
     script = '<tool_call>{"name": "book", "arguments": {"other": 1}}</tool_call>'
     codec = codec_of("qwen2.5")
@@ -64,8 +72,9 @@ def test_under_auto_only_a_strict_tool_is_held_to_its_schema(codec_of):
     assert "other" not in str(scripted(codec, script, tools=[tool("book", TRIP, strict=True)]).spelled_calls)
 
 
-def test_under_auto_an_unknown_tool_cannot_be_called(codec_of):
-    reply = scripted(codec_of("qwen2.5"), '<tool_call>{"name": "get_rich", "arguments": {}}</tool_call>', tools=TOOLS)
+@pytest.mark.parametrize(("name", "opener"), [("qwen2.5", "<tool_call>"), ("granite", "<tool_call>[")])
+def test_under_auto_an_unknown_tool_cannot_be_called(codec_of, name, opener):
+    reply = scripted(codec_of(name), opener + '{"name": "get_rich", "arguments": {}}', tools=TOOLS)
     assert "get_rich" not in str(reply)
 
 
@@ -130,12 +139,13 @@ def test_regex_gbnf_and_lark(codec_of, name, kind, definition):
         ("grammar", "root ::= absent", "constraint"),
         ("grammar", "start: absent", "constraint"),
         ("grammar", "", "constraint"),
+        ("json_schema", {"$ref": "#"}, "constraint"),
         ("xml", "", "constraint"),
     ],
 )
 def test_a_bad_constraint_is_named_in_one_line(codec_of, kind, definition, field):
     with pytest.raises(RequestError) as caught:
-        start(codec_of("qwen3"), constrained(kind, definition))
+        start(codec_of("llama"), constrained(kind, definition))
     assert caught.value.field == field
     assert str(caught.value).startswith(field)
     assert "\n" not in str(caught.value)
@@ -150,6 +160,13 @@ def test_a_bad_tool_schema_is_named(codec_of, member, field):
     with pytest.raises(RequestError) as caught:
         start(codec_of("qwen3"), tools=tools, tool_choice="required")
     assert caught.value.field == "tools[2].function.parameters" + field
+
+
+def test_a_grammar_that_would_overflow_the_compilers_stack_is_refused(codec_of):
+    chain = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15_000)) + 'r15000: "a"'
+    with pytest.raises(RequestError, match="constraint cannot be enforced: it is too large"):
+        start(codec_of("qwen3"), constrained("grammar", chain))
+    assert scripted(codec_of("qwen3"), "a", constrained("grammar", 'start: "a"')).text == "a"
 
 
 def test_llguidance_and_jinja_are_not_imported_until_needed():

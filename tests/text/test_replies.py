@@ -127,6 +127,7 @@ def test_replies_are_sorted_into_their_parts(codec_of, name, script, reasoning, 
         ('{"name": "get_weather", "arguments": "{\\"city\\": 7}"}', "", [("get_weather", {"city": "7"})]),
         ('{"name": "get_weather", "arguments": {"city": "a\n\\d",}}', "", [("get_weather", {"city": "a\n\\d"})]),
         ('{"name": "get_time"}', "", TIME),
+        ('{"arguments": {"days": 1}}', '<tool_call>{"arguments": {"days": 1}}', []),
         (" is a tag.", "<tool_call> is a tag.", []),
         ("{" + '"a": {' * 500, "<tool_call>{" + '"a": {' * 500, []),
     ],
@@ -182,6 +183,20 @@ def test_without_tools_a_call_is_text_and_with_tool_choice_none_it_cannot_start(
     refused = scripted(codec_of("qwen2.5"), script, tools=TOOLS, tool_choice="none")
     assert not refused.calls
     assert "<tool_call>" not in refused.text
+
+
+@pytest.mark.parametrize(("name", "listed"), [("qwen3", True), ("gemma4", True), ("granite", False), ("llama", False)])
+def test_tool_choice_none_hides_the_tools_only_if_their_calls_cannot_be_banned(codec_of, name, listed):
+    prompt = codec_of(name).chat_prompt(Conversation([said("user", "Hi")], TOOLS, "none"))
+    assert ("get_time" in prompt.text) == listed
+
+
+@pytest.mark.parametrize("name", ["qwen2.5", "qwen3-coder", "llama", "mistral"])
+@settings(deadline=None)
+@given(pieces=st.lists(st.sampled_from(FRAGMENTS)))
+def test_text_that_holds_no_call_comes_through_unchanged(codec_of, name, pieces):
+    reply = parse(format_of(codec_of(name)), pieces)
+    assert reply.spelled_calls or reply.text == "".join(pieces)
 
 
 def test_stop_strings_leave_reasoning_alone(codec_of):

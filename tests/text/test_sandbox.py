@@ -91,6 +91,18 @@ def test_a_file_without_a_template_gets_the_turns_of_its_vocabulary():
     assert text == "<start_of_turn>user\nS<end_of_turn>\n<start_of_turn>user\nU<end_of_turn>\n<start_of_turn>model\n"
 
 
+def test_boundaries_are_found_in_a_prompt_that_has_no_special_tokens():
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    )
+    messages = [said("system", "é😀"), said("user", "a"), said("assistant", "b"), said("user", "c")]
+    with closing(TextCodec(vocabulary("llama", "user a"), chat_template=template)) as codec:
+        prompt = codec.chat_prompt(Conversation(messages))
+        before = [codec.tokenizer.decode(prompt.tokens[: each.position]) for each in prompt.boundaries]
+    system = "<s> system: é😀\nuser"
+    assert before == [system + ":", system + ": a\nassistant:", system + ": a\nassistant: b\nuser: c\nassistant:"]
+
+
 def test_a_model_without_turn_markers_stops_when_it_spells_one():
     with closing(TextCodec(vocabulary("gpt2"))) as codec:
         reply = scripted(codec, "Hello<|im_end|>\n<|im_start|>user")

@@ -34,9 +34,14 @@ def test_ids_equal_llama_cpps(name):
     assert [TOKENIZERS[name].encode(TEXT, parse_special=parse) for parse in (True, False)] == LLAMA_CPP_IDS[name]
 
 
+def test_a_real_models_ids_equal_llama_cpps(smollm):
+    with ModelFile(smollm) as file:
+        assert Tokenizer(file.metadata).encode(TEXT) == LLAMA_CPP_IDS["SmolLM2"][0]
+
+
 def test_the_recorded_text_tells_every_splitter_apart():
     # BOS, which is 0, is left out of the comparison.
-    assert len({tuple(filter(None, ids[0])) for ids in LLAMA_CPP_IDS.values()}) == len(VOCABULARIES)
+    assert len({tuple(filter(None, ids[0])) for ids in LLAMA_CPP_IDS.values()}) == len(LLAMA_CPP_IDS)
 
 
 @pytest.mark.parametrize("name", sorted(VOCABULARIES.keys() - {"gemma4"}))

@@ -13,7 +13,7 @@ from pillion.engine.text.syntax.stream import Parse, Stream
 @dataclass(frozen=True)
 class CallSyntax:
     signs: tuple[str, ...]
-    # Models are asked for the first opener and forgiven the others. With none, a call is the whole reply.
+    # A model that must call is held to the first. With none, a call is the whole reply.
     openers: tuple[str, ...]
     # Parses what follows an opener.
     read: Callable[[Stream, CallWriter], Parse[None]]
@@ -21,6 +21,8 @@ class CallSyntax:
     rule: Callable[[Rules, Mapping[str, Schema], bool], str]
     # Spells earlier calls, for templates that leave them out.
     write: Callable[[Sequence[Mapping[str, Any]]], str] | None = None
+    # Parts of a call that also count as its start, for models that forget the opener.
+    stray_openers: tuple[str, ...] = ()
     # Other spellings that the parser must see even if they are control tokens.
     markers: tuple[str, ...] = ()
     # The model may start a call without closing its reasoning.

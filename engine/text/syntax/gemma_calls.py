@@ -24,8 +24,8 @@ _COMMA = f'"," {SPACE}'
 
 def _read(stream: Stream, calls: CallWriter) -> Parse[None]:
     yield from stream.expect("call:")
-    name, brace = yield from stream.read_until("{")
-    stream.put_back(brace)
+    name, _ = yield from stream.read_until("{")
+    stream.undo()
     calls.begin(name.strip())
     yield from _NOTATION.arguments(stream, calls)
     yield from stream.take(_CLOSER)

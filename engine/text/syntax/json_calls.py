@@ -93,10 +93,12 @@ def _named_rule(rules: Rules, tools: Mapping[str, Schema], parallel: bool) -> st
     return one_of(f"{literal(name)} {between} {rules.json(schema)}" for name, schema in tools.items())
 
 
-HERMES = CallSyntax(("<tool_call>",), ("<tool_call>",), _read_tagged, _tagged_rule, _write_tagged, ("</tool_call>",))
+HERMES = CallSyntax(
+    ("<tool_call>",), ("<tool_call>",), _read_tagged, _tagged_rule, _write_tagged, markers=("</tool_call>",)
+)
 GRANITE = CallSyntax(
     signs=("<|tool_call|>",),
-    openers=("<|tool_call|>", "<tool_call>"),
+    openers=("<|tool_call|>", "<tool_call>"),  # Granite 3.1 mostly spells the second
     read=_read_list,
     rule=_list_rule,
     write=lambda functions: "<|tool_call|>" + to_json(functions),

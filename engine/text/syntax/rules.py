@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from itertools import count
 
+from pillion.engine.errors import RequestError
 from pillion.engine.text.schema import Schema
 from pillion.engine.text.syntax.call_writer import to_json
 
@@ -11,6 +12,7 @@ from pillion.engine.text.syntax.call_writer import to_json
 SPACE_PATTERN = r"[ \t\r\n]{1,40}"
 SPACE = f"/{SPACE_PATTERN}/?"
 ANY_TEXT = "/(?s:.*)/"
+_MAX_SIZE = 4 << 20
 
 
 def literal(text: str) -> str:
@@ -32,11 +34,15 @@ class Rules:
         self._bodies: dict[str, str] = {}
         self._names: dict[str, str] = {}
         self._numbers = count()
+        self._size = 0
 
     def reserve(self) -> str:
         return f"rule_{next(self._numbers)}"
 
     def define(self, name: str, body: str) -> None:
+        self._size += len(body)
+        if self._size > _MAX_SIZE:
+            raise RequestError(f"the tools make a grammar of more than {_MAX_SIZE:,} characters", "tools")
         self._bodies[name] = body
 
     def add(self, body: str, attribute: str = "") -> str:

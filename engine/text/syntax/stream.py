@@ -20,21 +20,22 @@ class Stream:
     def __init__(self) -> None:
         self.closed = False
         self._unread = ""
-        self._since_mark: list[str] | None = None
+        self._since_mark: list[str] = []
 
     def feed(self, text: str) -> None:
         self._unread += text
 
-    def put_back(self, text: str) -> None:
-        self._unread = text + self._unread
-
     def mark(self) -> None:
-        self._since_mark = []
+        self._since_mark.clear()
+
+    def undo(self) -> None:
+        """Puts back the marker or characters that were read last."""
+        self._unread = self._since_mark.pop() + self._unread
 
     def rewind(self) -> None:
         """Puts back all that was read since the mark."""
-        self.put_back("".join(self._since_mark or ()))
-        self._since_mark = None
+        self._unread = "".join(self._since_mark) + self._unread
+        self.mark()
 
     def until(self, markers: Sequence[str], emit: Emit) -> Parse[str | None]:
         """Emits text as soon as it is known to precede any marker. Returns the marker, or None at the end."""
@@ -93,8 +94,7 @@ class Stream:
 
     def _read(self, count: int) -> str:
         text, self._unread = self._unread[:count], self._unread[count:]
-        if self._since_mark is not None:
-            self._since_mark.append(text)
+        self._since_mark.append(text)
         return text
 
 

@@ -82,12 +82,12 @@ class Notation:
                 emit("\\" + escape)
             else:  # the model meant a backslash
                 emit(escaped("\\"))
-                stream.put_back(escape)
+                stream.undo()
 
 
 def _bare(stream: Stream, *ends: str) -> Parse[str]:
-    text, end = yield from stream.read_until(",", "}", "]", *ends)
-    stream.put_back(end)
+    text, _ = yield from stream.read_until(",", "}", "]", *ends)
+    stream.undo()
     if not text.strip():
         raise MalformedError
     return text.strip()

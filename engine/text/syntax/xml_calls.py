@@ -68,7 +68,8 @@ def _value(rules: Rules, schema: SchemaNode) -> str:
 
 QWEN_XML = CallSyntax(
     signs=("<tool_call>", "<function=", "<parameter="),
-    openers=("<tool_call>", "<function="),
+    openers=("<tool_call>",),
+    stray_openers=("<function=",),
     read=_read,
     rule=_rule,
     markers=("</tool_call>",),

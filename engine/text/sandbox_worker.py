@@ -1,7 +1,7 @@
-"""The subprocess that runs a chat template. It reads and writes one line of JSON at a time.
+"""The subprocess behind `Sandbox`. It reads and writes one line of JSON at a time.
 
-The first line is the template and its limits. Each later one is a set of variables, and is answered with
-["text", the prompt], ["refused", why], ["invalid", why] or ["limit", ""].
+The first line is the chat template and the limits. Each later one is [job, argument], and is answered with
+["done", text], ["refused", why], ["invalid", why] if the template does not compile, or ["limit", ""].
 """
 
 import faulthandler
@@ -9,7 +9,8 @@ import json
 import re
 import signal
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NoReturn
@@ -19,8 +20,11 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from pillion.engine.portable import limit_own_memory
 
+# Less than any of the parent's threads has, so what compiles here compiles there.
+_STACK = 1 << 20
 # Marks the assistant's text for training, and changes nothing in the output.
 _GENERATION_TAG = re.compile(r"(?<=\{%)(-?\s*)(end)?generation(?=\s*-?%\})")
+_GBNF_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[\w-]+')
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -34,12 +38,28 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _compile(source: str) -> Template:
+def _compile_template(source: str) -> Template:
     environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(_GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if 1"), source))
+
+
+def _convert_gbnf(gbnf: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    # The converter renames `root` to `start`, so that name has to be free.
+    return gbnf_to_lark(_GBNF_TOKEN.sub(lambda token: "start-rule" if token[0] == "start" else token[0], gbnf))
+
+
+def _try_grammar(grammar: str) -> str:
+    """Only survival counts. Mistakes are found by the parent, which has the vocabulary."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    LLMatcher.validate_grammar(grammar)  # this one also gets past the names of special tokens
+    LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
+    return ""
 
 
 @contextmanager
@@ -52,32 +72,37 @@ def _deadline(seconds: float) -> Iterator[None]:
         faulthandler.cancel_dump_traceback_later()
 
 
-def _render(template: Template, variables: dict[str, Any], max_characters: int) -> tuple[str, str]:
+def _run(job: Callable[[Any], str], argument: Any, max_characters: int) -> tuple[str, str]:
     try:
-        text = template.render(variables)
+        text = job(argument)
     except MemoryError:
         return "limit", ""
     except Exception as error:  # a template can raise whatever Python can
         return "refused", str(error)[:300]
-    return ("text", text) if len(text) <= max_characters else ("limit", "")
+    return ("done", text) if len(text) <= max_characters else ("limit", "")
 
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group, and is the parent's
+def _serve() -> None:
     source, seconds, memory, max_characters = json.loads(sys.stdin.buffer.readline())
     limit_own_memory(memory)
-    template, problem = None, ""
+    jobs: dict[str, Callable[[Any], str]] = {"convert_gbnf": _convert_gbnf, "try_grammar": _try_grammar}
+    problem = ""
     try:
         with _deadline(seconds):
-            template = _compile(source)
+            jobs["render"] = _compile_template(source).render
     except Exception as error:
         problem = f"line {getattr(error, 'lineno', 1)}: {str(error)[:300]}"
     for line in sys.stdin.buffer:
         with _deadline(seconds):
-            answer = _render(template, json.loads(line), max_characters) if template else ("invalid", problem)
+            name, argument = json.loads(line)
+            answer = _run(jobs[name], argument, max_characters) if name in jobs else ("invalid", problem)
         sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
         sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
-    main()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group, and is the parent's
+    threading.stack_size(_STACK)
+    server = threading.Thread(target=_serve)
+    server.start()
+    server.join()
