@@ -1,18 +1,36 @@
-"""A finished reply in one line, for a terminal or a log. It holds counts and times, and none of the text."""
+"""A finished reply's rates, and one line about it for a terminal or a log. The line holds none of the text."""
+
+from dataclasses import dataclass
 
 from pillion.engine import Outcome
 
 
+@dataclass(frozen=True)
+class Pace:
+    tokens: int
+    seconds: float
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds if self.seconds else 0.0
+
+    def __str__(self) -> str:
+        return f" in {self.seconds:.2f} s, {self.rate:.1f} tokens/s" if self.rate else ""
+
+
+def prefill_pace(outcome: Outcome) -> Pace:
+    return Pace(outcome.prompt_tokens - outcome.cached_tokens, outcome.timings.prefill)
+
+
+def decode_pace(outcome: Outcome) -> Pace:
+    """The first token comes out of the prefill, so counting it would flatter the rate."""
+    return Pace(max(outcome.completion_tokens - 1, 0), outcome.timings.decode)
+
+
 def describe(outcome: Outcome) -> str:
-    seconds = outcome.timings
-    computed = outcome.prompt_tokens - outcome.cached_tokens
     cached = f" ({outcome.cached_tokens} cached)" if outcome.cached_tokens else ""
     cut = ", cut off at the token limit" if outcome.finish_reason == "length" else ""
     return (
-        f"prompt: {outcome.prompt_tokens} tokens{cached}{_pace(computed, seconds.prefill)}; "
-        f"reply: {outcome.completion_tokens} tokens{_pace(outcome.completion_tokens, seconds.decode)}{cut}"
+        f"prompt: {outcome.prompt_tokens} tokens{cached}{prefill_pace(outcome)}; "
+        f"reply: {outcome.completion_tokens} tokens{decode_pace(outcome)}{cut}"
     )
-
-
-def _pace(tokens: int, seconds: float) -> str:
-    return f" in {seconds:.2f} s, {tokens / seconds:.1f} tokens/s" if tokens and seconds else ""

@@ -82,7 +82,7 @@ def _with_message(conversation: Conversation, **message: str) -> Conversation:
 
 
 def _question(prompt: str | None) -> str:
-    piped = "" if sys.stdin.isatty() else read_input(newline=None)
+    piped = "" if sys.stdin.isatty() else read_input(newline=None).rstrip("\n")
     question = "\n\n".join(part for part in (prompt, piped) if part)
     if not question:
         raise RequestError("the prompt is empty: give one after the model, or pipe one in")

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pillion.engine import Engine
 
 DRAIN_SECONDS = 30
+MAX_QUEUE = 1024  # each waiting request holds a thread
 
 SERVING = (
     Option(["--model", "-m", "--hf-repo", "-hf"], metavar="MODEL", help="MODEL, as an option."),
@@ -29,7 +30,13 @@ SERVING = (
     Option(["--allow-host"], metavar="NAME", multiple=True, help="Another name that clients call this server by."),
     Option(["--allow-origin"], metavar="ORIGIN", multiple=True, help="A web origin whose pages may call this server."),
     Option(["--parallel", "-np"], default=Settings.parallel, callback=unset_at(-1), help="Requests that run at once."),
-    Option(["--queue"], default=Settings.queue, help="Requests that may wait; more get a 429."),
+    Option(
+        ["--queue"],
+        type=click.IntRange(0, MAX_QUEUE),
+        metavar="INTEGER",
+        default=Settings.queue,
+        help="Requests that may wait; more get a 429.",
+    ),
 )
 SNAPSHOTS = (
     Option(
@@ -47,15 +54,14 @@ SNAPSHOTS = (
 )
 # llama-server's flags for what Pillion always does or decides by itself, so that a copied command line still works.
 IGNORED_VALUES = (
-    "--n-gpu-layers --gpu-layers -ngl",
-    "--flash-attn -fa",
-    "--batch-size -b",
-    "--ubatch-size -ub",
-    "--threads-batch -tb",
-    "--cache-type-v -ctv",
-    "--cache-reuse",
+    *("--n-gpu-layers --gpu-layers -ngl", "--n-cpu-moe -ncmoe", "--flash-attn -fa", "--threads-batch -tb"),
+    *("--batch-size -b", "--ubatch-size -ub", "--cache-type-v -ctv", "--cache-reuse", "--cache-ram -cram"),
+    "--reasoning-format",
 )
-IGNORED_SWITCHES = ("--jinja", "--metrics", "--slots", "--cont-batching -cb", "--mlock", "--no-mmap")
+IGNORED_SWITCHES = (
+    *("--jinja", "--metrics", "--slots", "--cont-batching -cb", "--kv-unified -kvu", "--cpu-moe -cmoe"),
+    *("--mlock", "--no-mmap", "--no-warmup", "--no-context-shift", "--no-mmproj"),
+)
 IGNORED = (
     *(Option(names.split(), is_flag=False, flag_value="on", hidden=True) for names in IGNORED_VALUES),
     *(Option(names.split(), is_flag=True, hidden=True) for names in IGNORED_SWITCHES),

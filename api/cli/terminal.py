@@ -1,10 +1,12 @@
 """Standard input, output and error. Text from a model or its file is shown, and never acts on the terminal."""
 
 import io
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -28,6 +30,8 @@ def harmless(text: str) -> str:
 
 def prepare_streams() -> None:
     """Output is UTF-8 whatever the locale says, as on Windows it says otherwise for a pipe."""
+    if sys.stdin is None:  # the process was started with it closed
+        sys.stdin = Path(os.devnull).open()  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -117,7 +117,9 @@ class Completion:
             "generation_settings": generation_settings(self.options),
             "tokens_evaluated": outcome.prompt_tokens,
             "tokens_predicted": outcome.completion_tokens,
-            "tokens_cached": outcome.cached_tokens,
+            # What the cache holds now, as llama-server reports it. `timings` has what this request found there.
+            "tokens_cached": outcome.prompt_tokens + max(outcome.completion_tokens - 1, 0),
+            "has_new_line": "\n" in reply.text(),
             "truncated": outcome.finish_reason == "length" and outcome.completion_tokens != self.options.max_tokens,
             "stop_type": STOP_TYPES[outcome.finish_reason],
             "stopping_word": outcome.stop_string or "",
@@ -198,7 +200,9 @@ def properties(service: Service) -> Json:
         "model_alias": service.model_name,
         "model_path": str(engine.path),
         "chat_template": engine.chat_template,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": False, "audio": False, "video": False},
+        "endpoint_slots": True,
+        "endpoint_metrics": True,
         "build_info": f"pillion {version('pillion')}",
         "is_sleeping": False,
     }

@@ -37,7 +37,12 @@ def list_slots(service: Service) -> list[Json]:
     for number, entry in zip_longest(range(status.parallel), running):
         slot: Json = {"id": number, "n_ctx": status.context, "speculative": False, "is_processing": entry is not None}
         if entry is not None:
-            slot |= {"id_task": entry.id, "next_token": {"has_next_token": True, "n_decoded": entry.completion_tokens}}
+            slot |= {
+                "id_task": entry.id,
+                "n_prompt_tokens": entry.prompt_tokens,
+                "n_prompt_tokens_processed": min(entry.computed_tokens, entry.prompt_tokens),
+                "next_token": [{"has_next_token": True, "n_decoded": entry.completion_tokens}],
+            }
         slots.append(slot)
     return slots
 

@@ -89,6 +89,7 @@ def get_model(service: Service, name: str) -> Json:
         "lifecycle": "active",
         "max_input_tokens": engine.context,
         # So do llama-server's.
+        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
         "meta": {
             "n_vocab": summary.vocabulary_size,
             "n_ctx": engine.context,

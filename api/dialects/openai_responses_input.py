@@ -58,6 +58,8 @@ class ResponsesTool(Function):
         text = {"type": "string"}
         if self.format and self.format.type == "grammar":
             text["description"] = f"Text that matches this {self.format.syntax} grammar:\n{self.format.definition}"
+            if self.format.syntax == "regex":
+                text["pattern"] = f"^(?:{self.format.definition})$"
         parameters = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
         return Function(name=name, description=self.description, parameters=parameters, strict=True).as_tool()
 

@@ -7,7 +7,7 @@ import { chatChunks } from "./server.js";
 let chat;
 let asking = null;
 
-/** Replaces the conversation. `snapshot` names the snapshot that its requests may resume from. */
+/** Replaces the conversation. `snapshot` names an imported snapshot, which serves only requests that ask for it. */
 export function openChat({ messages = [], system = byId("system").value, snapshot } = {}) {
   asking?.abort();
   chat = { messages, snapshot };

@@ -16,8 +16,9 @@ async function save(name) {
 }
 
 async function restore(name) {
-  await call("POST", `${pathOf(name)}/restore`);
-  openChat({ ...(JSON.parse(localStorage.getItem(storageKey(name))) ?? currentChat()), snapshot: name });
+  const { imported } = await call("POST", `${pathOf(name)}/restore`);
+  const chat = JSON.parse(localStorage.getItem(storageKey(name))) ?? currentChat();
+  openChat({ ...chat, snapshot: imported ? name : undefined });
 }
 
 async function remove(name) {

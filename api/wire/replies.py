@@ -11,7 +11,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from flask import Response, request
 from werkzeug.exceptions import ClientDisconnected
 
-from pillion.api.statistics import describe
+from pillion.api.statistics import Pace, decode_pace, describe, prefill_pace
 from pillion.api.wire.bodies import Json
 from pillion.api.wire.problems import Problem, problem_of
 from pillion.api.wire.routing import EVENT_STREAM
@@ -76,8 +76,8 @@ def timings(outcome: Outcome) -> Json:
     seconds = outcome.timings
     return {
         "cache_n": outcome.cached_tokens,
-        **_phase("prompt", outcome.prompt_tokens - outcome.cached_tokens, seconds.prefill),
-        **_phase("predicted", outcome.completion_tokens, seconds.decode),
+        **_phase("prompt", outcome.prompt_tokens - outcome.cached_tokens, prefill_pace(outcome)),
+        **_phase("predicted", outcome.completion_tokens, decode_pace(outcome)),
         "queue_ms": seconds.queue * 1000,
         "tokenise_ms": seconds.tokenise * 1000,
         "restore_ms": seconds.restore * 1000,
@@ -86,12 +86,12 @@ def timings(outcome: Outcome) -> Json:
     }
 
 
-def _phase(name: str, tokens: int, seconds: float) -> Json:
+def _phase(name: str, tokens: int, pace: Pace) -> Json:
     return {
         f"{name}_n": tokens,
-        f"{name}_ms": seconds * 1000,
-        f"{name}_per_token_ms": seconds * 1000 / tokens if tokens else 0.0,
-        f"{name}_per_second": tokens / seconds if seconds else 0.0,
+        f"{name}_ms": pace.seconds * 1000,
+        f"{name}_per_token_ms": 1000 / pace.rate if pace.rate else 0.0,
+        f"{name}_per_second": pace.rate,
     }
 
 

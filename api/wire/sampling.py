@@ -53,7 +53,7 @@ class SamplingFields(Body, extra="allow"):
         default=None,
         ge=-2,
         validation_alias=AliasChoices("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"),
-        description="Negative means no limit.",
+        description="Negative counts as not given.",
     )
     temperature: float | None = None
     top_k: int | None = None

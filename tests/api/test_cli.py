@@ -66,7 +66,7 @@ def test_model_text_cannot_act_on_the_terminal_and_json_has_it_exactly(pillion, 
 
 
 def test_piped_input_follows_the_prompt_however_it_was_saved(pillion, tiny, asked):
-    pillion("run", tiny, "Sum up:", "--system", "Be brief.", "-n", 1, piped="\ufeffé\r\nb".encode())
+    pillion("run", tiny, "Sum up:", "--system", "Be brief.", "-n", 1, piped="\ufeffé\r\nb\r\n".encode())
     assert [message["content"] for message in asked[0].prompt.messages] == ["Be brief.", "Sum up:\n\né\nb"]
 
 

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.serving import HELLO
 
 
@@ -10,6 +12,7 @@ def test_completion_whole_and_streamed(server, model):
     assert [len(entry["top_logprobs"]) for entry in whole["completion_probabilities"]] == [2] * 4
     timings = whole["timings"]
     assert timings["cache_n"] + timings["prompt_n"] + timings["predicted_n"] == 9
+    assert timings["predicted_per_token_ms"] == pytest.approx(timings["predicted_ms"] / 3)
 
     *parts, last = server.events("/completion", **body)
     assert [(part["content"], part["stop"]) for part in parts] == [(text, False) for text in ("o", "n", "e", "")]

@@ -72,6 +72,14 @@ def test_a_custom_tool_in_a_namespace_takes_free_text(respond, model):
     assert "start: /.+/" in model.prompt
 
 
+def test_a_custom_tools_regex_is_enforced_on_random_weights(respond):
+    tool = {"type": "custom", "name": "pin", "format": {"type": "grammar", "syntax": "regex", "definition": r"\d{4}"}}
+    choice = {"type": "custom", "name": "pin"}
+    fields = {"parallel_tool_calls": False, "reasoning": {"effort": "none"}}
+    [call] = respond(input="Hello", tools=[tool], tool_choice=choice, **fields).output
+    assert (len(call.input), call.input.isdecimal()) == (4, True)
+
+
 def test_the_structured_output_helper(respond):
     assert isinstance(respond(input="Hello", text_format=Light, reasoning={"effort": "none"}).output_parsed, Light)
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -20,7 +21,9 @@ ENDLESS = ("Hi", "-t", "1", "--temperature", "0", "--raw")
 def pillion(*arguments, python=()):
     command = [sys.executable, *python, "-m", "pillion.api", *map(str, arguments)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, encoding="utf-8", **pipes) as process:
+    # A test run that was started in the background would pass on its deafness to Ctrl-C.
+    hear_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, encoding="utf-8", preexec_fn=hear_interrupts, **pipes) as process:
         try:
             yield process
         finally:

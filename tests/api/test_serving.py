@@ -70,13 +70,13 @@ def test_choices_that_do_not_all_fit_are_all_given_up(server, model):
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages"])
 def test_a_client_that_leaves_cancels_its_reply_alone(server, model, monkeypatch, path, stream):
     cancelled, cancel = [], Reply.cancel
-    monkeypatch.setattr(Reply, "cancel", lambda reply: cancelled.append(cancel(reply)))
+    monkeypatch.setattr(Reply, "cancel", lambda reply: cancel(reply) or cancelled.append(reply))
     model.hold()
     with start(server, "/v1/completions", prompt="b", max_tokens=5, ignore_eos=True) as staying:
         assert model.holding.wait(PATIENCE)
         with start(server, path, **ENDLESS[path], stream=stream, id_slot=1):
             wait_until(lambda: len(server.engine.status().requests) == 2)
-        wait_until(lambda: cancelled)
+        wait_until(lambda: server.service.slots.get(1) in cancelled)
         model.release()
         assert json.load(staying.getresponse())["usage"]["completion_tokens"] == 5
     assert server.service.slots[1].outcome.finish_reason == "cancelled"
@@ -116,6 +116,7 @@ def test_a_reply_that_a_shutdown_cuts_off_does_not_pass_for_complete(tiny_model,
             assert model.holding.wait(PATIENCE)
             assert not engine.drain(0)
             assert server.request("GET", "/health").status_code == 503
+            wait_until(lambda: server.service.slots)
             server.service.slots[0].cancel()
             model.release()
             assert connection.getresponse().status == 503
