@@ -24,13 +24,13 @@ class Block:
 
 
 def block_steps(deltas: Iterable[Delta | None]) -> Iterator[tuple[Step, Block] | None]:
-    """Each block starts, grows by its latest piece, and stops. None stands for a delta that added nothing."""
+    """Each block starts, grows by its latest piece, and stops. A None among the deltas is passed on."""
     block = None
     for delta in deltas:
-        parts = _parts(delta) if delta else []
-        if not parts:
+        if delta is None:
             yield None
-        for kind, name, piece in parts:
+            continue
+        for kind, name, piece in _parts(delta):
             if block is None or kind != block.kind or name is not None:
                 if block:
                     yield "stop", block

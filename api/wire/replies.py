@@ -2,10 +2,12 @@
 
 import json
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
+from itertools import takewhile
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from flask import Response, request
@@ -21,9 +23,12 @@ log = logging.getLogger(__name__)
 
 DISCONNECT_CHECK_SECONDS = 0.1
 KEEP_ALIVE_SECONDS = 5.0
+WRITES_PER_SECOND = 500
+LONGEST_PAUSE_SECONDS = 0.03
 COMMENT = ": keep-alive\n\n"
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
+_followed: set[Reply] = set()  # by every server in the process, since they share its cores
 
 
 def new_id(prefix: str) -> str:
@@ -49,8 +54,26 @@ class TextEvent:
 
 
 def follow(reply: Reply) -> Iterator[Delta | None]:
-    """A reply's deltas, with None whenever it is time to look at the connection."""
-    return reply.deltas(DISCONNECT_CHECK_SECONDS)
+    """A reply's deltas, with None whenever it is time to send what there is and look at the connection.
+
+    Waking a thread and writing to a socket takes a core from the kernels. So when all streams together have more than
+    `WRITES_PER_SECOND` tokens, each sends its tokens a few at a time.
+    """
+    ready = reply.deltas(timeout=0)
+    _followed.add(reply)
+    try:
+        yield None
+        last_batch = -math.inf
+        for first in reply.deltas(DISCONNECT_CHECK_SECONDS):
+            batch = [first, *takewhile(bool, ready)] if first else []
+            yield from batch
+            yield None
+            now, pause = time.monotonic(), min(len(_followed) / WRITES_PER_SECOND, LONGEST_PAUSE_SECONDS)
+            if len(_followed) > 1 and now - last_batch < pause * len(batch):
+                reply.wait(pause)
+            last_batch = now
+    finally:
+        _followed.discard(reply)
 
 
 def collect(reply: Reply) -> list[Delta]:
@@ -96,7 +119,7 @@ def _phase(name: str, tokens: int, pace: Pace) -> Json:
 
 
 class EventStream(Response):
-    """Sends `events`, in which an empty string means that there is nothing to say yet.
+    """Sends `events`, writing them out at each empty string, which means that nothing more is ready.
 
     The status is long gone when a reply fails midway, so `failure` words the problem as a last event.
     """
@@ -127,17 +150,19 @@ def _send(
     keep_alive: Callable[[], str],
     disconnected: Callable[[], bool],
 ) -> Iterator[bytes]:
-    last_sent = time.monotonic()
+    unsent, last_sent = "", time.monotonic()
     try:
         for text in events:
-            now = time.monotonic()
-            if text or now - last_sent > KEEP_ALIVE_SECONDS:
-                last_sent = now
-                yield (text or keep_alive()).encode()
+            if text:
+                unsent += text
+            elif unsent or time.monotonic() - last_sent > KEEP_ALIVE_SECONDS:
+                yield (unsent or keep_alive()).encode()
+                unsent, last_sent = "", time.monotonic()
             elif disconnected():
                 return
     except Exception as error:
-        yield failure(problem_of(error)).encode()
+        unsent += failure(problem_of(error))
+    yield unsent.encode()
 
 
 def _disconnect_check() -> Callable[[], bool]:

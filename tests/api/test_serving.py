@@ -3,6 +3,7 @@
 import http.client
 import json
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
@@ -98,6 +99,19 @@ def test_a_waiting_stream_gets_its_headers_at_once_and_then_keep_alives(server, 
         assert response.status == 200
         monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0)
         assert [response.readline().strip() for _ in range(12)].count(line) >= 2
+
+
+def test_streams_that_share_their_writes_keep_one_event_per_token(server, model, monkeypatch):
+    monkeypatch.setattr(replies, "WRITES_PER_SECOND", 1)
+    text = "Many tokens. " * 20
+    model.say(text)
+    model.hold()
+    with ThreadPoolExecutor() as pool:
+        streams = [pool.submit(server.events, "/completion", prompt=prompt) for prompt in "abc"]
+        wait_until(lambda: len(server.engine.status().requests) == 3)
+        model.release()
+    for stream in streams:
+        assert [event["content"] for event in stream.result()] == [*text, "", ""]
 
 
 @pytest.mark.parametrize("path", ENDLESS)
