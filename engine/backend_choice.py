@@ -20,13 +20,21 @@ class BackendChoice:
 
 
 def choose_backend(graph: Graph, layout: StateLayout, settings: Settings, progress: Progress | None) -> BackendChoice:
-    if settings.device not in ("auto", "cpu"):
-        raise SettingError(f"device must be auto or cpu, not {settings.device!r}")
-    from pillion.engine.cpu import open_cpu, workspace_bytes
-
     threads = settings.threads or portable.default_threads()
+    if settings.device in ("auto", "cpu"):
+        from pillion.engine.cpu import open_cpu, workspace_bytes
+
+        return BackendChoice(
+            "cpu",
+            lambda capacity: workspace_bytes(graph, capacity, threads),
+            lambda capacity: open_cpu(graph, layout, capacity, threads, progress),
+        )
+    from pillion.engine import gpu
+
+    adapter = gpu.choose_adapter(settings.device)
     return BackendChoice(
-        "cpu",
-        lambda capacity: workspace_bytes(graph, capacity, threads),
-        lambda capacity: open_cpu(graph, layout, capacity, threads, progress),
+        "vulkan",
+        lambda capacity: gpu.workspace_bytes(graph, capacity),
+        lambda capacity: gpu.open_gpu(graph, layout, capacity, threads, adapter, progress),
+        batch_tokens=2048 if adapter.kind == "discrete" else 512,
     )

@@ -16,9 +16,19 @@ from pillion.engine.state_layout import StateLayout
 
 
 class Runner:
-    """A backend over one or more devices. `place` keeps `Attention` on the device of its `KeyValues`."""
+    """A backend over one or more devices. `place` keeps `Attention` on the device of its `KeyValues`.
 
-    def __init__(self, graph: Graph, layout: StateLayout, capacity: Capacity, place: Callable[[Node], Device]) -> None:
+    `allocate` gives host memory that every device reaches, for the logits and the values that pass between devices.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        layout: StateLayout,
+        capacity: Capacity,
+        place: Callable[[Node], Device],
+        allocate: Callable[[int], NDArray[np.uint8]] = portable.allocate,
+    ) -> None:
         self._layout = layout
         self._placement = {node: place(node) for node in graph.nodes if not isinstance(node, Constant)}
         self.devices = list(dict.fromkeys(self._placement.values()))
@@ -29,8 +39,9 @@ class Runner:
             for source in node.inputs
             if self._placement.get(source, device) is not device
         }
-        self._exchange = {node: _host_rows(capacity.batch_tokens, node.width) for node in crossing}
-        self._logits = self._exchange[graph.logits] = _host_rows(capacity.batch_outputs, graph.vocabulary_size)
+        self._exchange = {node: _host_rows(allocate, capacity.batch_tokens, node.width) for node in crossing}
+        self._logits = _host_rows(allocate, capacity.batch_outputs, graph.vocabulary_size)
+        self._exchange[graph.logits] = self._logits
         stretches = [(device, list(nodes)) for device, nodes in groupby(self._placement, self._placement.get)]
         lowered = {
             device: iter(device.lower([n for owner, n in stretches if owner is device], self.batch, self._exchange))
@@ -94,6 +105,6 @@ class Runner:
         return np.concatenate([copies[device][start:end] for (device, start), end in zip(layers, ends, strict=True)])
 
 
-def _host_rows(rows: int, width: int) -> Floats:
+def _host_rows(allocate: Callable[[int], NDArray[np.uint8]], rows: int, width: int) -> Floats:
     padded = -(-width // 16) * 16
-    return portable.allocate(4 * rows * padded).view(np.float32).reshape(rows, padded)[:, :width]
+    return allocate(4 * rows * padded).view(np.float32).reshape(rows, padded)[:, :width]

@@ -1,0 +1,106 @@
+"""Lowers the paged cache and attention over it."""
+
+from math import gcd
+
+from pillion.engine import graph as g
+from pillion.engine.gpu.builder import Builder, Encoding, Vectors
+from pillion.engine.gpu.program import FEW, SOME, Counts, Grid, Launch, Value, ceiling
+from pillion.engine.gpu.tiers import Tier
+
+_MATRIX_SUBGROUPS = 4
+_MOST_VALUE_SIZE = 128  # that a subgroup sums in its registers
+FEW_QUERIES = 2
+_MOST_SPLITS = 64
+_MOST_PARTIAL_ROWS = 128
+_SHORTEST_SPLIT = 128
+_WORK = 8  # a score and its value take about as long, for each dimension, as this many multiply-adds in a tile
+
+
+def most_tiles(counts: Counts, tokens: int) -> int:
+    """Each span's last tile may be short."""
+    return min(counts.rows, counts.spans + (counts.rows - 1) // tokens)
+
+
+def lower_key_values(builder: Builder, node: g.KeyValues) -> None:
+    written = builder.values[node] = Value(0)
+    for is_values, source in enumerate((node.keys, node.values)):
+        launch = builder.launch("remember", builder.rows_of(node), VALUES=is_values)
+        _use_pages(builder, launch, node)
+        launch.writes.append(written)
+        builder.over_rows(launch, source.width, builder.feed(launch, whole_rows=True, input=source))
+
+
+def lower_attention(builder: Builder, node: g.Attention) -> None:
+    rows = builder.rows_of(node)
+    cooperative = builder.target.tier is Tier.COOPERATIVE and rows.most > SOME
+    launch = builder.launch("attention_cooperative" if cooperative else "attention", rows, SCALE=float(node.scale))
+    launch.define(ALL_HEADS=node.width // node.cache.head_size, OUTPUTS_ONLY=rows.outputs_only)
+    _use_pages(builder, launch, node.cache)
+    launch.reads.append(builder.values[node.cache])
+    builder.result(launch, node)
+    (_on_matrix_units if cooperative else _in_floats)(builder, launch, node)
+
+
+def _use_pages(builder: Builder, launch: Launch, cache: g.KeyValues) -> None:
+    layout = builder.resources.layout
+    launch.define(HEAD_SIZE=cache.head_size, STORED_HEADS=cache.heads, WINDOW=cache.window or 0)
+    launch.define(POOL=layout.pool_of(cache), POOLS=len(layout.pools), PLANE_BYTES=layout.plane_bytes(cache))
+    launch.define(QUANTISED=layout.cache_type == "q8_0")
+    launch.read(layer=builder.state_offset(cache))
+    launch.include("pages")
+
+
+def _seen(node: g.Attention, counts: Counts) -> int:
+    return min(counts.depth, node.cache.window or counts.depth)
+
+
+def _work(node: g.Attention, counts: Counts) -> int:
+    return _WORK * counts.rows * _seen(node, counts) * node.width
+
+
+def _on_matrix_units(builder: Builder, launch: Launch, node: g.Attention) -> None:
+    target, size = builder.target, node.cache.head_size
+    chunk, tokens = gcd(size, 64), _MATRIX_SUBGROUPS * target.matrix_constants["M"]
+    value_size = max(each for each in range(chunk, _MOST_VALUE_SIZE + 1, chunk) if size % each == 0)
+    vectors = Vectors(Encoding.HALVES, size, node.width // size)
+    launch.define(THREADS=_MATRIX_SUBGROUPS * target.adapter.subgroup_size, **target.matrix_constants)
+    launch.define(CHUNK=chunk, VALUE_SIZE=value_size, VECTOR_PARTS=vectors.parts)
+    launch.include("matrices")
+    launch.read(vectors=builder.encoded(node.queries, vectors, launch.rows))
+    launch.grid = lambda counts: Grid(node.width // value_size, most_tiles(counts, tokens), _work(node, counts))
+    builder.program.add(launch)
+
+
+def _in_floats(builder: Builder, launch: Launch, node: g.Attention) -> None:
+    target, rows, size = builder.target, launch.rows, node.cache.head_size
+    all_heads, prefill = node.width // size, rows.most > SOME
+    most_queries = 16 if prefill and size <= 128 else 8
+    if target.adapter.kind == "software" or (target.adapter.kind == "discrete" and rows.most <= FEW):
+        most_queries = (
+            FEW_QUERIES  # a large device gains more from many short workgroups than from reading the cache only once
+        )
+    heads = max(each for each in range(1, most_queries + 1) if all_heads // node.cache.heads % each == 0)
+    tokens = most_queries // heads if prefill else 1
+    threads = max(128, target.threads // 2 if prefill else target.threads)
+    launch.define(THREADS=threads, TOKENS=tokens, HEADS=heads, SLICES=2 if prefill else 8, UNROLL=2 if prefill else 4)
+    builder.feed(launch, whole_rows=False, input=node.queries)
+    partials = Value(0 if prefill else 4 * (size + 4) * all_heads * min(_MOST_PARTIAL_ROWS, _MOST_SPLITS * rows.most))
+    launch.write(partials=partials)
+
+    def splits(counts: Counts) -> int:
+        """Few rows leave most of the device idle, unless several workgroups share a row's positions."""
+        wanted = 2 * target.workgroups // (counts.rows * all_heads // heads)
+        limits = _MOST_SPLITS, _MOST_PARTIAL_ROWS // counts.rows, _seen(node, counts) // _SHORTEST_SPLIT
+        return 1 if prefill else max(1, min(wanted, *limits))
+
+    launch.grid = lambda counts: Grid(
+        all_heads // heads * splits(counts), most_tiles(counts, tokens), _work(node, counts), splits(counts)
+    )
+    builder.program.add(launch)
+    if not prefill:
+        combine = builder.launch("combine", rows, HEAD_SIZE=size, ALL_HEADS=all_heads)
+        combine.read(partials=partials)
+        builder.result(combine, node)
+        across = ceiling(2 * node.width, target.threads)
+        combine.grid = lambda counts: Grid(across, counts.rows if splits(counts) > 1 else 0, splits=splits(counts))
+        builder.program.add(combine)

@@ -1,0 +1,139 @@
+"""What the lowerings of all operators share: launches, stored values, and the expressions that feed them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from pillion.engine.gpu.expressions import Expressions
+from pillion.engine.gpu.fusion import Fusion, has_norm
+from pillion.engine.gpu.program import ONE, Grid, Launch, Program, Rows, Value, ceiling, stride_of
+from pillion.engine.gpu.tiers import Target
+from pillion.engine.gpu.weights import Weights
+from pillion.engine.graph import Node
+from pillion.engine.state_layout import StateLayout
+
+
+class Encoding(IntEnum):
+    """As in `vectors.slang`."""
+
+    FLOATS = 0
+    BYTES = 1
+    HALVES = 2
+
+
+class Vectors(NamedTuple):
+    """The form of a product's input: each row is `pieces` vectors of `columns` values."""
+
+    encoding: Encoding
+    columns: int
+    pieces: int
+
+    @property
+    def padded(self) -> int:
+        return 128 * ceiling(self.columns, 128)
+
+    @property
+    def parts(self) -> int:
+        groups = self.padded // 32
+        return (8 * groups, 3 * groups, 4 * groups + 1)[self.encoding]
+
+    def describe(self, launch: Launch) -> None:
+        launch.define(ENCODING=self.encoding, COLUMNS=self.columns, PIECES=self.pieces)
+        launch.define(PADDED_COLUMNS=self.padded, VECTOR_PARTS=self.parts)
+        launch.include("vectors")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What is the same for batches of every size."""
+
+    target: Target
+    fusion: Fusion
+    layout: StateLayout
+    weights: Weights
+    batch: int  # the address of the step's tables
+    alarm: int  # of a word that is set when logits are not finite
+    incoming: Mapping[Node, int]  # of the host rows that other devices write
+    outgoing: Mapping[Node, int]  # of those that this one does
+    logits: Node | None
+
+
+class Builder:
+    def __init__(self, resources: Resources, most_tokens: int, most_outputs: int) -> None:
+        self.resources, self.target, self.fusion = resources, resources.target, resources.fusion
+        self.program = Program()
+        self.values: dict[Node, Value] = {}
+        self.groupings: dict[tuple[Node, Rows, int], tuple[Value, Value]] = {}  # by route, rows and tile size
+        self._rows = Rows(False, most_tokens), Rows(True, most_outputs)
+        self._encoded: dict[tuple[Node, Vectors, Rows], Value] = {}
+
+    def rows_of(self, node: Node) -> Rows:
+        return self._rows[node not in self.fusion.every_token]
+
+    def state_offset(self, node: Node) -> int:
+        return self.resources.layout.offsets[self.fusion.original[node]]
+
+    def launch(self, name: str, rows: Rows, **constants: int | float) -> Launch:
+        launch = Launch(name, rows, {"THREADS": self.target.threads, **constants})
+        launch.read(batch=self.resources.batch)
+        launch.include("batch")
+        return launch
+
+    def result(self, launch: Launch, node: Node) -> None:
+        """Makes the launch a writer of the node's rows."""
+        stride = stride_of(node.width)
+        launch.write(output=self.values.setdefault(node, Value(4 * stride * launch.rows.most)))
+        launch.define(OUTPUT_STRIDE=stride)
+
+    def feed(self, launch: Launch, *, whole_rows: bool, **roots: Node) -> bool:
+        """Lets the launch read the nodes, and says if a norm is among what it then computes.
+
+        Only a workgroup that works on `whole_rows` can compute a norm; for others, such a node is stored first.
+        """
+        computed: set[Node] = set()
+        for root in roots.values():
+            nodes = self.fusion.expression(root, recompute=launch.rows.most == ONE)
+            computed |= nodes if whole_rows or not has_norm(nodes) else set()
+        return self._write_expressions(launch, computed, roots)
+
+    def stored(self, node: Node) -> Value:
+        if node not in self.values:
+            launch = self.launch("store", self.rows_of(node), CHECKED=False)
+            if incoming := self.resources.incoming.get(node):
+                Expressions(launch, set(), lambda _: incoming, self.resources.weights.constant).write({"input": node})
+                computed = set()
+            else:
+                computed = {node}.union(*(self.fusion.expression(each, recompute=False) for each in node.inputs))
+                self._write_expressions(launch, computed, {"input": node})
+            self.result(launch, node)
+            self.over_rows(launch, node.width, has_norm(computed))
+        return self.values[node]
+
+    def send(self, node: Node, address: int, *, checked: bool) -> None:
+        """Writes the node's rows to the host."""
+        launch = self.launch("store", self.rows_of(node), CHECKED=checked, OUTPUT_STRIDE=stride_of(node.width))
+        launch.write(output=address, alarm=self.resources.alarm)
+        self.over_rows(launch, node.width, self.feed(launch, whole_rows=True, input=node))
+
+    def encoded(self, node: Node, vectors: Vectors, rows: Rows) -> Value:
+        if (node, vectors, rows) not in self._encoded:
+            value = self._encoded[node, vectors, rows] = Value(16 * vectors.parts * vectors.pieces * rows.most)
+            launch = self.launch("encode", rows, INLINE=False)
+            vectors.describe(launch)
+            norms = self.feed(launch, whole_rows=True, input=node)
+            launch.include("encoding")
+            launch.write(vectors=value)
+            self.over_rows(launch, vectors.padded * vectors.pieces, norms or vectors.encoding is Encoding.HALVES)
+        return self._encoded[node, vectors, rows]
+
+    def over_rows(self, launch: Launch, width: int, whole_rows: bool) -> None:
+        """Adds a launch whose workgroups each take a row, or a chunk of one."""
+        chunk = 4 * ceiling(width, 4) if whole_rows else 4 * self.target.threads
+        launch.define(WIDTH=width, CHUNK=chunk)
+        launch.grid = lambda counts: Grid(ceiling(width, chunk), counts.rows)
+        self.program.add(launch)
+
+    def _write_expressions(self, launch: Launch, computed: set[Node], roots: Mapping[str, Node]) -> bool:
+        Expressions(launch, computed, self.stored, self.resources.weights.constant).write(roots)
+        return has_norm(computed)

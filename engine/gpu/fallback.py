@@ -1,0 +1,82 @@
+"""Carries on with the CPU when the GPU fails."""
+
+import logging
+from collections.abc import Callable, Sequence
+from threading import Lock
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pillion.engine.backend import Backend, Span
+from pillion.engine.errors import StateLostError
+from pillion.engine.graph import Floats
+from pillion.vk.errors import VulkanError
+
+Result = TypeVar("Result")
+_log = logging.getLogger(__name__)
+
+
+class FallingBack:
+    """The state goes with the device, so the call that makes the switch raises `StateLostError`.
+
+    Reads may come from other threads. One that fails leaves the switch to the next call that is not a read.
+    """
+
+    def __init__(self, backend: Backend, open_cpu: Callable[[], Backend], notes: Sequence[str] = ()) -> None:
+        self._backend, self._open_cpu, self._notes = backend, open_cpu, list(notes)
+        self._name = backend.name
+        self._failure: str | None = None
+        self._reading = Lock()
+
+    @property
+    def name(self) -> str:
+        return "; ".join([self._name, *self._notes])
+
+    def forward(self, spans: Sequence[Span]) -> Floats:
+        return self._change(lambda: self._backend.forward(spans))
+
+    def copy_page(self, pool: int, source: int, target: int) -> None:
+        self._change(lambda: self._backend.copy_page(pool, source, target))
+
+    def copy_slot(self, source: int, target: int) -> None:
+        self._change(lambda: self._backend.copy_slot(source, target))
+
+    def write_page(self, pool: int, page: int, data: NDArray[np.uint8]) -> None:
+        self._change(lambda: self._backend.write_page(pool, page, data))
+
+    def write_slot(self, slot: int, data: NDArray[np.uint8]) -> None:
+        self._change(lambda: self._backend.write_slot(slot, data))
+
+    def read_page(self, pool: int, page: int) -> NDArray[np.uint8]:
+        return self._read(lambda: self._backend.read_page(pool, page))
+
+    def read_slot(self, slot: int) -> NDArray[np.uint8]:
+        return self._read(lambda: self._backend.read_slot(slot))
+
+    def close(self) -> None:
+        with self._reading:
+            self._backend.close()
+
+    def _change(self, action: Callable[[], Result]) -> Result:
+        if not self._failure:
+            try:
+                return action()
+            except VulkanError as error:
+                self._failure = str(error)
+        note = f"{self._name} failed: {self._failure}"
+        _log.warning("%s; going on with the CPU", note)
+        with self._reading:
+            self._backend.close()
+            self._backend = self._open_cpu()
+            self._name, self._notes, self._failure = self._backend.name, [*self._notes, note], None
+        raise StateLostError(note)
+
+    def _read(self, action: Callable[[], Result]) -> Result:
+        with self._reading:
+            if not self._failure:
+                try:
+                    return action()
+                except VulkanError as error:
+                    self._failure = str(error)
+            raise StateLostError(f"{self._name} failed: {self._failure}")

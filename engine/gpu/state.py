@@ -1,0 +1,97 @@
+"""Pages and slots in the device's memory, and the tables that tell a step's shaders where they are."""
+
+from threading import Lock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pillion.engine.backend import Capacity
+from pillion.engine.batch import SLOT, Batch
+from pillion.engine.gpu.program import ceiling
+from pillion.engine.state_layout import PAGE_TOKENS, StateLayout
+from pillion.vk import commands
+from pillion.vk.gpu import Buffer, Gpu, Region, aligned
+from pillion.vk.memory_types import Use
+from pillion.vk.transfer import Transfer
+
+_CHUNK_BYTES = 256 << 20
+
+
+class Pool:
+    """Items of one size. Device memory is never paged out, so it is allocated as they come into use, in chunks."""
+
+    def __init__(self, gpu: Gpu, transfer: Transfer, count: int, nbytes: int) -> None:
+        self._gpu, self._transfer, self._nbytes = gpu, transfer, nbytes
+        self._per_chunk = max(1, min(_CHUNK_BYTES, gpu.largest_buffer) // aligned(max(nbytes, 1)))
+        self._chunks: dict[int, Buffer] = {}
+        self._addresses = np.zeros(max(count, 1), np.uint64)
+        self._lock = Lock()
+
+    def region(self, number: int) -> Region:
+        if not 0 <= number < len(self._addresses):
+            raise IndexError(f"there is no page or slot {number}")
+        chunk, index = divmod(number, self._per_chunk)
+        with self._lock:
+            if chunk not in self._chunks:
+                self._allocate(chunk)
+        return self._chunks[chunk].region(index * aligned(self._nbytes), self._nbytes)
+
+    def addresses(self, numbers: NDArray[np.int32]) -> NDArray[np.uint64]:
+        found = self._addresses[numbers]
+        if not found.all():
+            for number in np.unique(numbers[found == 0]).tolist():
+                self.region(number)
+            found = self._addresses[numbers]
+        return found
+
+    def copy(self, source: int, target: int) -> None:
+        if source != target and self._nbytes:
+            self._transfer.run(commands.copy(self.region(source), self.region(target)))
+
+    def read(self, number: int) -> NDArray[np.uint8]:
+        data = np.empty(self._nbytes, np.uint8)
+        self._transfer.read(self.region(number), data)
+        return data
+
+    def write(self, number: int, data: NDArray[np.uint8]) -> None:
+        self._transfer.write(self.region(number), data)
+
+    def _allocate(self, chunk: int) -> None:
+        addresses, stride = self._addresses[chunk * self._per_chunk :][: self._per_chunk], aligned(max(self._nbytes, 1))
+        buffer = Buffer(self._gpu, len(addresses) * stride)
+        # Snapshots hold whole pages, which must not carry what another program left in this memory.
+        self._transfer.run(commands.clear(buffer.region()))
+        self._chunks[chunk] = buffer
+        addresses[:] = buffer.address + stride * np.arange(len(addresses), dtype=np.uint64)
+
+
+class State:
+    def __init__(self, gpu: Gpu, transfer: Transfer, layout: StateLayout, capacity: Capacity) -> None:
+        sizes = zip(capacity.pages, (pool.page_bytes for pool in layout.pools), strict=True)
+        self.pools = [Pool(gpu, transfer, count, nbytes) for count, nbytes in sizes]
+        self.slots = Pool(gpu, transfer, capacity.slots, layout.slot_bytes)
+        self._recurrent = layout.slot_bytes > 0
+        largest = self._table_bytes(capacity.batch_tokens, capacity.batch_outputs, capacity.context)
+        self._staged = Buffer(gpu, largest, Use.HOST).region()
+        self._words = self._staged.host.view(np.uint32)
+        self.tables = Buffer(gpu, largest).region()
+
+    def stage_tables(self, batch: Batch, tokens: int, spans: int, depth: int) -> None:
+        """In the layout of `batch.slang`."""
+        rows = self._words[: 4 * tokens].reshape(tokens, 4)
+        for column, table in enumerate((batch.tokens, batch.positions, batch.span_of_row, batch.order)):
+            rows[:, column] = table[:tokens]
+        records = self._words[4 * tokens :][: 8 * spans].reshape(spans, 8)
+        records[:, :SLOT] = batch.spans[:spans, :SLOT]
+        if self._recurrent:
+            records.view(np.uint64)[:, 2] = self.slots.addresses(batch.spans[:spans, SLOT])
+        pages, pools = ceiling(depth, PAGE_TOKENS), len(self.pools)
+        addresses = self._words[4 * tokens + 8 * spans :][: 2 * pages * spans * pools].view(np.uint64)
+        for number, pool in enumerate(self.pools):
+            addresses.reshape(pages, spans, pools)[:, :, number] = pool.addresses(batch.pages[number, :spans, :pages].T)
+
+    def copy_tables(self, tokens: int, spans: int, depth: int) -> commands.Command:
+        return commands.copy(self._staged.part(0, self._table_bytes(tokens, spans, depth)), self.tables)
+
+    def _table_bytes(self, tokens: int, spans: int, depth: int) -> int:
+        return 16 * tokens + spans * (32 + 8 * len(self.pools) * ceiling(depth, PAGE_TOKENS))

@@ -1,0 +1,53 @@
+import os
+from contextlib import ExitStack, closing
+
+import pytest
+
+from pillion.engine.errors import SettingError
+from pillion.engine.gpu import choose_adapter
+from pillion.engine.gpu.tiers import Tier
+from pillion.engine.state_layout import StateLayout
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def adapter():
+    """The best Vulkan device, under the validation layers where they are installed."""
+    os.environ.setdefault("VK_LOADER_LAYERS_ENABLE", "*validation")
+    os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe takes longer to optimise a shader than to run it
+    try:
+        return choose_adapter("vulkan")
+    except SettingError as error:
+        unavailable(str(error))
+
+
+@pytest.fixture(params=list(Tier), ids=lambda tier: tier.name.lower())
+def tier(request, adapter):
+    if request.param is Tier.COOPERATIVE and not adapter.matrix_shape:
+        unavailable(f"{adapter.name} has no cooperative matrices")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def silent_validation(capfd):
+    """The layers report on standard output."""
+    yield
+    output = capfd.readouterr().out
+    assert "Validation" not in output, output
+
+
+@pytest.fixture
+def open_backend(adapter):
+    """Opens a graph on the device with no self-check and no fall-back, so that a wrong kernel shows."""
+    from pillion.engine.gpu.opening import Opener
+
+    with ExitStack() as opened:
+
+        def open_backend(graph, capacity, tier=Tier.PLAIN, *, layout=None, on_cpu=None, adapter=adapter):
+            opener = Opener(graph, layout or StateLayout(graph), capacity, threads=1)
+            return opened.enter_context(closing(opener.open(adapter, tier, on_cpu)))
+
+        yield open_backend

@@ -1,0 +1,150 @@
+"""Single operators in awkward shapes against the NumPy reference."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pillion.engine import graph as g
+from pillion.engine.gpu.tiers import Tier
+from pillion.engine.state_layout import StateLayout
+from tests.cpu.test_formats import floats, random_tensor
+from tests.support.reference_backend import ReferenceBackend
+from tests.support.sequences import all_logits, capacity_for
+
+CHUNKS = [37, 1, 3, 9]  # one of each size class
+ROWS = 16  # tokens stay below the result's width, which stands in for the vocabulary
+rng = np.random.default_rng()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
+def source(width, scale=1.0):
+    return g.Embedding(floats(scale * rng.standard_normal((ROWS, width))))
+
+
+def vector(*shape):
+    return rng.uniform(0.5, 1.5, shape).astype(np.float32)
+
+
+@pytest.fixture
+def check(open_backend):
+    """Also compares the state. The device's starts full of NaN, as another sequence may leave it."""
+
+    def check(output, tier=Tier.PLAIN, tolerance=1e-5, chunks=CHUNKS, cache_type="f16", **options):
+        graph, tokens = g.Graph(output, 4096), np.random.default_rng(1).integers(ROWS, size=sum(chunks)).tolist()
+        layout = StateLayout(graph, cache_type)
+        capacity = replace(capacity_for(layout, len(tokens)), batch_tokens=max(chunks), batch_outputs=max(chunks))
+        reference = ReferenceBackend(graph, layout, capacity)
+        backend = open_backend(graph, capacity, tier, layout=layout, **options)
+        for number, pool in enumerate(layout.pools):
+            for page in range(capacity.pages[number]):
+                backend.write_page(number, page, np.full(pool.page_bytes, 0xFF, np.uint8))
+        backend.write_slot(0, np.full(layout.slot_bytes, 0xFF, np.uint8))
+        got, want = (all_logits(each, layout, tokens, chunks) for each in (backend, reference))
+        errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+        assert errors.max() < tolerance, f"row {errors.argmax()} is off by {errors.max()}"
+        slots = (each.read_slot(0).view(np.float32) for each in (backend, reference))
+        np.testing.assert_allclose(*slots, atol=1e-4)
+
+    return check
+
+
+@pytest.mark.parametrize("function", ["silu", "gelu", "sigmoid", "tanh", "softplus", "exp"])
+def test_activations(check, function):
+    spread = np.geomspace(1e-3, 10 if function == "exp" else 1e5, 40).astype(np.float32)
+    x = g.Activation(source(40) * spread, function)
+    check(x if function in ("sigmoid", "tanh") else g.Activation(x, "tanh"), tolerance=1e-4, chunks=[16])
+
+
+def test_row_operators_whose_sizes_are_no_multiples_of_four(check):
+    x = g.Columns(source(101), start=3, size=7, runs=6, stride=15)
+    x = g.Norm(x * g.Activation(source(1), "sigmoid") + vector(42), vector(21), 1e-6)
+    check(g.Norm(x * 0.5 + x, vector(42), 1e-5))
+
+
+def test_a_long_chain_of_row_operators(check):
+    x = source(64)
+    for _ in range(12):
+        x = g.Norm(x * vector(64) + source(64), vector(16), 1e-6)
+    check(x, chunks=[2, 1])
+
+
+@pytest.mark.parametrize(("pairs", "adjacent"), [(16, True), (3, True), (8, False), (5, False)])
+def test_rotation(check, pairs, adjacent):
+    rotation = g.Rotation(tuple(1e4 ** -(np.arange(pairs) / pairs)), adjacent, magnitude=1.1)
+    check(g.Rotary(source(96), 32, rotation), tolerance=1e-3, chunks=[600, 1])
+
+
+def attention(size, heads, stored, window=None, scale=1.0):
+    cache = g.KeyValues(source(stored * size, 1 / scale**0.5), source(stored * size), stored, window)
+    return g.Attention(source(heads * size, scale), cache, 2 / (size * scale) ** 0.5)
+
+
+@pytest.mark.parametrize("tier", [Tier.COOPERATIVE, Tier.PLAIN], indirect=True)
+@pytest.mark.parametrize(
+    ("size", "heads", "stored", "window", "cache_type"),
+    [
+        (16, 6, 2, None, "f16"),
+        (64, 2, 2, 150, "q8_0"),
+        (80, 9, 1, 5, "f16"),
+        (256, 2, 1, None, "f16"),
+        (512, 1, 1, 70, "f16"),
+    ],
+)
+def test_attention(check, tier, size, heads, stored, window, cache_type):
+    chunks = [130, 1, 150, 1] if size < 256 else [70, 1]
+    check(attention(size, heads, stored, window), tier, 5e-3, chunks, cache_type)
+
+
+def test_queries_beyond_float16(check, tier):
+    check(attention(16, 1, 1, scale=1e6), tier, 5e-3, [40, 1])
+
+
+@pytest.mark.parametrize("name", ["F16", "Q8_0"])
+def test_activations_beyond_float16(check, tier, name):
+    check(g.Linear(source(64, 1e7), random_tensor(name, 20, 64, largest=10)), tier, 2e-2, [40, 1])
+
+
+@pytest.mark.parametrize("name", ["F32", "BF16"])
+def test_wide_weights_are_not_narrowed(check, tier, name):
+    weight = random_tensor(name, 20, 50, largest=1e12)
+    check(g.Linear(source(50), weight), tier, chunks=[40, 1])
+
+
+def experts(x, count=7, used=3, scales=None):
+    route = g.Route(source(count), used)
+    fused = random_tensor("Q8_0", 64, x.width, count, largest=1)
+    gate, up = (g.ExpertLinear(x, route, fused.row_range(start, start + 32)) for start in (0, 32))
+    down = random_tensor("Q4_1", 22, 32, count, largest=1)
+    return g.Mix(g.ExpertLinear(g.Activation(gate, "silu") * up, route, down, scales), route)
+
+
+def test_experts(check, tier):
+    check(experts(source(64), scales=vector(7)), tier, 1e-5 if tier is Tier.PLAIN else 0.1, [100, 1, 3])
+
+
+def test_tied_experts_go_to_the_lower_index(check):
+    route = g.Route(g.Embedding(floats(rng.integers(-1, 2, (ROWS, 300)))), 4)
+    check(g.ExpertLinear(source(32), route, random_tensor("F32", 5, 32, 300, largest=10)), chunks=[40, 1])
+
+
+def test_tensors_larger_than_an_allocation(check, adapter):
+    small = replace(adapter, largest_allocation=256 << 10)
+    x = g.Embedding(floats(rng.standard_normal((ROWS, 4096))))
+    x = g.Linear(g.Columns(x, 100, 512), random_tensor("F32", 128, 512, largest=1))
+    check(experts(x, count=40), chunks=[2, 1], adapter=small)
+
+
+def test_convolution(check):
+    check(g.Convolution(source(48), vector(4, 48)), chunks=[1, 1, *CHUNKS])
+
+
+@pytest.mark.parametrize(("size", "heads", "key_heads"), [(16, 6, 3), (128, 2, 1)])
+def test_delta_net(check, size, heads, key_heads):
+    queries, keys = (g.Norm(source(key_heads * size), np.full(size, size**-0.5, np.float32), 1e-6) for _ in range(2))
+    strength, decay = (g.Activation(source(heads), "sigmoid") for _ in range(2))
+    check(g.DeltaNet(source(heads * size), queries, keys, strength, decay, size), tolerance=1e-4)

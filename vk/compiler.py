@@ -1,0 +1,47 @@
+"""Compiles Slang to SPIR-V with the compiler that the `slangpy` package carries, through its C interface."""
+
+import ctypes
+from ctypes import c_char_p, c_size_t, c_void_p
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from threading import Lock
+
+from pillion.vk.errors import VulkanError
+
+_TARGET_SPIRV, _LANGUAGE_SLANG, _STAGE_COMPUTE = 6, 1, 6
+_session_lock = Lock()
+
+
+@cache
+def _compiler() -> tuple[ctypes.CDLL, c_void_p]:
+    # Importing the package would load its whole graphics library, which is five times the compiler's size.
+    package = find_spec("slangpy")
+    folder = Path(package.origin).parent if package and package.origin else None
+    paths = [path for path in folder.glob("*slang-compiler*") if path.suffix != ".lib"] if folder else []
+    if not paths:
+        raise VulkanError("the shader compiler is missing (pip install slangpy)")
+    library = ctypes.CDLL(str(paths[0]))
+    library.spCreateSession.restype = library.spCreateCompileRequest.restype = c_void_p
+    library.spGetEntryPointCode.restype = c_void_p
+    library.spGetDiagnosticOutput.restype = c_char_p
+    return library, c_void_p(library.spCreateSession(None))
+
+
+def compile_shader(name: str, source: str) -> bytes:
+    """The compute shader whose entry point is `main`."""
+    with _session_lock:
+        slang, session = _compiler()
+        request = c_void_p(slang.spCreateCompileRequest(session))
+        try:
+            slang.spSetCodeGenTarget(request, _TARGET_SPIRV)
+            slang.spSetTargetProfile(request, 0, slang.spFindProfile(session, b"spirv_1_6"))
+            unit = slang.spAddTranslationUnit(request, _LANGUAGE_SLANG, name.encode())
+            slang.spAddTranslationUnitSourceString(request, unit, name.encode(), source.encode())
+            slang.spAddEntryPoint(request, unit, b"main", _STAGE_COMPUTE)
+            if slang.spCompile(request) < 0:
+                raise RuntimeError(f"shader {name} does not compile:\n{slang.spGetDiagnosticOutput(request).decode()}")
+            size = c_size_t()
+            return ctypes.string_at(slang.spGetEntryPointCode(request, 0, ctypes.byref(size)), size.value)
+        finally:
+            slang.spDestroyCompileRequest(request)

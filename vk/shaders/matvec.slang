@@ -1,0 +1,64 @@
+// A matrix times up to TILE_ITEMS vectors, reading each weight once.
+//
+// LANES threads share TEAM_ROWS rows, taking a group each in turn and loading DEPTH turns ahead. A workgroup makes
+// PASSES such passes. With INLINE it first encodes its one vector itself, which saves a dispatch.
+
+static const uint TEAMS = THREADS / LANES;
+
+Unit vector_unit(uint vector, uint group, uint unit) {
+    Unit result;
+    UNROLLED (uint part = 0; part < UNIT_PARTS; part++) {
+#if INLINE
+        result.parts[part] = staged[part_index(group, unit, part)];
+#else
+        result.parts[part] = load_uint4(args.vectors, vector * VECTOR_PARTS + part_index(group, unit, part));
+#endif
+    }
+    return result;
+}
+
+[numthreads(THREADS, 1, 1)]
+void main(uint3 workgroup: SV_GroupID) {
+    Items items = find_items(workgroup.y + args.first);
+    if (items.count == 0) return;
+    uint member = thread() % LANES;
+    [loop] for (uint pass = 0; pass < PASSES; pass++) {
+        uint first_row = ((workgroup.x * PASSES + pass) * TEAMS + thread() / LANES) * TEAM_ROWS;
+        float sums[TILE_ITEMS][TEAM_ROWS] = {};
+        [loop] for (uint start = 0; start < GROUPS; start += DEPTH * LANES) {
+            Raw raws[DEPTH][TEAM_ROWS];
+            UNROLLED (uint turn = 0; turn < DEPTH; turn++)
+                UNROLLED (uint r = 0; r < TEAM_ROWS; r++) {
+                    uint group = min(start + turn * LANES + member, GROUPS - 1);
+                    raws[turn][r] = fetch(weight_row(items.expert, first_row + r), group);
+                }
+#if INLINE
+            if (pass == 0 && start == 0) {
+                prepare(0);
+                encode<QUADS>(0, item_vector(items.first) * QUADS);
+                sync();
+            }
+#endif
+            UNROLLED (uint turn = 0; turn < DEPTH; turn++) {
+                uint group = start + turn * LANES + member;
+                if (GROUPS % (DEPTH * LANES) == 0 || group < GROUPS) {
+                    Group weights[TEAM_ROWS];
+                    UNROLLED (uint r = 0; r < TEAM_ROWS; r++)
+                        weights[r] = unpack(raws[turn][r], weight_row(items.expert, first_row + r), group);
+                    UNROLLED (uint unit = 0; unit < UNITS; unit++)
+                        UNROLLED (uint i = 0; i < TILE_ITEMS; i++) {
+                            Unit x = vector_unit(item_vector(items.item(i)), group, unit);
+                            UNROLLED (uint r = 0; r < TEAM_ROWS; r++)
+                                sums[i][r] = multiply_add(weight_unit(weights[r], group, unit), x, sums[i][r]);
+                        }
+                }
+            }
+        }
+        UNROLLED (uint i = 0; i < TILE_ITEMS; i++)
+            UNROLLED (uint r = 0; r < TEAM_ROWS; r++) {
+                float sum = lanes_sum<LANES>(sums[i][r]) * expert_scale(items.expert);
+                if (member == 0 && i < items.count && first_row + r < ROWS)
+                    store_float(args.output, item_output(items.item(i)) + first_row + r, sum);
+            }
+    }
+}

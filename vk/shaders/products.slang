@@ -1,0 +1,45 @@
+// Where a product's inputs and results are. An item is a token or, with experts, one of a token's USED picks.
+// This matrix holds the rows, or the PART_EXPERTS experts, from FIRST on.
+
+#if USED
+uint item_vector(uint item) { return PIECES > 1 ? item : item / USED; }
+uint item_output(uint item) { return item / USED * OUTPUT_STRIDE + item % USED * ROWS; }
+#else
+uint item_vector(uint item) { return item; }
+uint item_output(uint item) { return item * OUTPUT_STRIDE + FIRST; }
+#endif
+
+float expert_scale(uint expert) {
+#if SCALED
+    return load_float(args.scales, FIRST + expert);
+#else
+    return 1;
+#endif
+}
+
+// Up to TILE_ITEMS items that meet the same matrix.
+struct Items {
+    uint expert, first, count;
+
+    // Items past the end read as the last.
+    uint item(uint i) {
+        uint index = first + min(i, count - 1);
+#if USED && TILED
+        return load_uint(args.groups, index);
+#else
+        return index;
+#endif
+    }
+};
+
+Items find_items(uint number) {
+#if USED && TILED
+    uint4 tile = load_uint4(args.tiles, number);
+    return { tile.x - FIRST, tile.y, tile.x - FIRST < PART_EXPERTS ? tile.z : 0 };
+#elif USED
+    uint expert = load_uint(args.route, number / USED * ROUTE_STRIDE + number % USED) - FIRST;
+    return { expert, number, expert < PART_EXPERTS ? 1 : 0 };
+#else
+    return { 0, number * TILE_ITEMS, min(TILE_ITEMS, args.rows - number * TILE_ITEMS) };
+#endif
+}
