@@ -46,8 +46,11 @@ class Block(Protocol):
     def translate(self, table: tuple[int, ...], word: Word) -> Word:
         """Replaces each of the word's bytes, which are below 16, by that entry of a table of bytes."""
 
-    def look_up(self, table: NDArray[np.uint32], index: Word) -> Word:
-        """An entry of a table of 16-bit numbers, whose length is a power of two."""
+    def look_up(self, table: NDArray[np.uint32], indices: Callable[[Index], Word], number: Index) -> Word:
+        """Entry `indices(number)` of a table of 16-bit numbers, whose length is a power of two.
+
+        A block has an even count of such indices, and a device may look up a number's neighbour along with it.
+        """
 
 
 Codes = Callable[[Block, Index, Index], Word]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pillion.quant.definition import GROUP, CodedFormat
+from pillion.quant.definition import GROUP, CodedFormat, FloatFormat
 from pillion.quant.formats import FORMATS
 from pillion.quant.lanes import LaneBlock
 from pillion.quant.rows import Rows, each_row, row_address
@@ -25,12 +25,12 @@ def dequantise(format_name: str) -> Body:
 
     def decode(source: Value, target: Value) -> None:
         # Every lane gets the same row. That wastes the others, on a sliver of a step's work.
-        if not isinstance(stored, CodedFormat):
-            values = steps.stored(source, 0)
+        block = LaneBlock(source, 0, steps.step_bytes)
+        if isinstance(stored, FloatFormat):
             for i in range(GROUP):
-                store(target + 4 * i, values(0, i)[0])
+                store(target + 4 * i, stored.value(block, i)[0])
             return
-        block = LaneBlock(source, 0, stored.block_bytes)
+        assert isinstance(stored, CodedFormat)
         for word in range(stored.block_values // 4):
             codes = stored.codes(block, *divmod(word, 8)).view(I8).pick(range(4)).to(I32, signed=False)
             run = 4 * word // stored.run_values

@@ -1,6 +1,6 @@
 """Evaluates a format's definition on the CPU, with one matrix row in each vector lane."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ class LaneBlock:
         self._rows = [address + row_bytes * row for row in range(self._isa.lanes)]
         self._block_bytes = block_bytes
         self._words: dict[int, Value] = {}
+        self._entries: dict[int, Value] = {}
 
     def word(self, offset: int) -> Value:
         if offset not in self._words:
@@ -51,8 +52,11 @@ class LaneBlock:
     def translate(self, table: tuple[int, ...], word: Value) -> Value:
         return self._isa.translate(table, word)
 
-    def look_up(self, table: NDArray[np.uint32], index: Value) -> Value:
-        return self._isa.look_up(table, index)
+    def look_up(self, table: NDArray[np.uint32], indices: Callable[[int], Value], number: int) -> Value:
+        if number not in self._entries:
+            even = number - number % 2
+            self._entries[even], self._entries[even + 1] = self._isa.look_up(table, indices(even), indices(even + 1))
+        return self._entries[number]
 
     def _field(self, offset: int, size: int) -> Value:
         starts = range(offset + size - 4, offset + 1)

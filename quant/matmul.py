@@ -4,15 +4,13 @@ A few tokens decode the weights in registers as they stream past. More tokens un
 cache and sweep it with register tiles. The choice is made for each matrix, and each expert, in each step.
 """
 
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from pillion.quant.definition import CodedFormat
 from pillion.quant.formats import FORMATS
 from pillion.quant.rows import Rows, row_at
 from pillion.quant.simd.functions import zeros
 from pillion.quant.simd.isa import TARGET, Isa
-from pillion.quant.simd.kernel import Body, float_at, int32_at, kernel, traced
+from pillion.quant.simd.kernel import Body, float_at, int32_at, int64_at, kernel, set_int64, traced
 from pillion.quant.simd.values import (
     F32,
     I8,
@@ -22,9 +20,11 @@ from pillion.quant.simd.values import (
     Integer,
     Value,
     cases,
+    fence,
     load,
     load_one,
     loop,
+    minimum,
     prefetch,
     select,
     store,
@@ -34,7 +34,7 @@ from pillion.quant.tiles import Product, Weights, product
 
 PANEL_VECTORS = 2
 PANEL_BYTES = 24 * 1024
-STREAMED_TOKENS = 3
+STREAMED_TOKENS = 8
 LINE = 64
 
 
@@ -82,7 +82,7 @@ def panel_rows(isa: Isa) -> int:
 
 def scratch_bytes(isa: Isa, row_bytes: int, entries: int) -> int:
     """For each thread: the panel, a copy of a last panel's rows, and the totals."""
-    return PANEL_BYTES + panel_rows(isa) * (-(-row_bytes // LINE) * LINE + 4 * entries)
+    return PANEL_BYTES + LINE + panel_rows(isa) * (-(-row_bytes // LINE) * LINE + 4 * (entries + 1))
 
 
 def _place(places: Places, entry: Any) -> Value:
@@ -90,46 +90,46 @@ def _place(places: Places, entry: Any) -> Value:
     return row * places.row_stride + part * places.part_stride + places.base
 
 
-def _fetching(runs: Callable[[int, int], Any], cursor: Cell, advance: Integer, lines: int) -> Callable[[int, int], Any]:
-    """`runs`, asking for the lines at a cursor in each. Spread out like this, the requests overlap the arithmetic."""
+def _fetching(weights: Weights, fields: int, cursor: Cell, advance: Integer, lines: int, pinned: bool) -> Weights:
+    """`weights`, asking for `lines` lines at a cursor in the course of each run.
 
-    def each_run(start: int, stop: int) -> Iterator[Integer]:
-        for run in runs(start, stop):
-            for line in range(lines):
-                prefetch(cursor.value + line * LINE, 2)
+    In a long unrolled step LLVM gathers the requests in one place, where they no longer overlap the arithmetic,
+    unless they are `pinned`.
+    """
+
+    def read(run: Integer, field: int) -> Value:
+        for line in range(-(-field * lines // fields), -(-(field + 1) * lines // fields)):
+            prefetch(cursor.value + line * LINE)
+            if pinned:
+                fence()
+        if field == fields - 1:
             cursor.value += advance
-            yield run
+        return weights(run, field)
 
-    return each_run
+    return read
 
 
 def _streamed(multiply: Product) -> Any:
     lanes = multiply.isa.lanes
-    # One chain of float sums would wait on its own latency.
-    vectors = 1 if isinstance(multiply.format, CodedFormat) else PANEL_VECTORS
-    run_bytes = -(-vectors * lanes * multiply.step_bytes // multiply.runs)
+    run_bytes = -(-lanes * multiply.step_bytes // multiply.runs)
 
-    def stream(unit: Unit, steps: Any, tokens: int) -> None:
-        inputs = [_place(unit.inputs, unit.entries + 8 * token) for token in range(tokens)]
-        for first in loop(0, PANEL_VECTORS * lanes, vectors * lanes):
-            rows = unit.weights + first * unit.row_bytes
-            last = first.equals((PANEL_VECTORS - vectors) * lanes)
-            cursor = Cell(select(last, unit.upcoming, rows + vectors * lanes * unit.row_bytes))
-            runs = _fetching(range, cursor, run_bytes, -(-run_bytes // LINE))
-            totals = [[Cell(zeros(lanes)) for _ in range(vectors)] for _ in inputs]
+    def stream(unit: Unit, steps: Any, count: Value, tokens: int) -> None:
+        inputs = [_place(unit.inputs, unit.entries + 8 * minimum(count - 1, token)) for token in range(tokens)]
+        for vector in loop(0, PANEL_VECTORS):
+            rows = vector * lanes * unit.row_bytes + unit.weights
+            cursor = Cell(select(vector < PANEL_VECTORS - 1, rows + lanes * unit.row_bytes, unit.upcoming))
+            totals = [[Cell(zeros(lanes))] for _ in inputs]
             for step in loop(0, steps):
-                address = rows + step * multiply.step_bytes
-                weights = [
-                    multiply.stored(address + v * lanes * unit.row_bytes, unit.row_bytes) for v in range(vectors)
-                ]
-                multiply.accumulate(totals, weights, [each + step * multiply.input_bytes for each in inputs], runs)
-            for token, cells in enumerate(totals):
-                for vector, total in enumerate(cells):
-                    store(unit.totals + 4 * (first + (token * PANEL_VECTORS + vector) * lanes), total.value)
+                weights = multiply.stored(rows + step * multiply.step_bytes, unit.row_bytes)
+                weights = _fetching(weights, multiply.fields, cursor, run_bytes, -(-run_bytes // LINE), pinned=True)
+                multiply.accumulate(totals, [weights], [each + step * multiply.input_bytes for each in inputs], range)
+            for token, (total,) in enumerate(totals):
+                store((vector + token * PANEL_VECTORS) * (4 * lanes) + unit.totals, total.value)
 
     def any_count(unit: Unit, steps: Value, tokens: Value) -> None:
-        for count in cases(tokens, STREAMED_TOKENS):
-            stream(unit, steps, count)
+        # An odd count repeats its last token, which halves the variants to compile.
+        for variant in cases(select(tokens > 1, (tokens + 3) // 2, 1), STREAMED_TOKENS // 2 + 1):
+            stream(unit, steps, tokens, max(1, 2 * variant - 2))
 
     return traced(any_count)
 
@@ -141,7 +141,6 @@ def _panelled(multiply: Product) -> tuple[int, Any, Any]:
     run_bytes = multiply.fields * field_bytes
     step_bytes = multiply.runs * run_bytes
     stored_run_bytes = PANEL_VECTORS * lanes * multiply.step_bytes // multiply.runs
-    element = I32 if isinstance(multiply.format, CodedFormat) else F32
     lines = -(-stored_run_bytes // (2 * LINE))
 
     def unpack(unit: Unit, first: Value, steps: Value, upcoming: Value, advance: Value) -> Value:
@@ -151,15 +150,16 @@ def _panelled(multiply: Product) -> tuple[int, Any, Any]:
                 address = (first + step) * multiply.step_bytes + vector * lanes * unit.row_bytes + unit.weights
                 weights = multiply.stored(address, unit.row_bytes)
                 target = step * step_bytes + vector * (4 * lanes) + unit.panel
-                for run in _fetching(range, cursor, advance // PANEL_VECTORS, -(-lines // PANEL_VECTORS))(
-                    0, multiply.runs
-                ):
+                weights = _fetching(
+                    weights, multiply.fields, cursor, advance // PANEL_VECTORS, -(-lines // PANEL_VECTORS), pinned=False
+                )
+                for run in range(multiply.runs):
                     for field in range(multiply.fields):
                         store(target + (run * run_bytes + field * field_bytes), weights(run, field))
         return cursor.value
 
     def unpacked(address: Value) -> Weights:
-        return lambda run, field: load(address + run * run_bytes + field * field_bytes, element, lanes)
+        return lambda run, field: load(address + run * run_bytes + field * field_bytes, I32, lanes)
 
     def sweep(unit: Unit, first: Value, steps: Value, entry: Value, tokens: int, cursor: Cell, advance: Value) -> None:
         inputs = [
@@ -173,8 +173,8 @@ def _panelled(multiply: Product) -> tuple[int, Any, Any]:
         totals = [[Cell(select(first > 0, load(at, F32, lanes), 0.0)) for at in row] for row in places]
         for step in loop(0, steps):
             weights = [unpacked(step * step_bytes + 4 * lanes * v + unit.panel) for v in range(PANEL_VECTORS)]
-            runs = _fetching(loop, cursor, advance, lines)
-            multiply.accumulate(totals, weights, [each + step * multiply.input_bytes for each in inputs], runs)
+            weights[0] = _fetching(weights[0], multiply.fields, cursor, advance, lines, pinned=False)
+            multiply.accumulate(totals, weights, [each + step * multiply.input_bytes for each in inputs], loop)
         for row, cells in zip(places, totals, strict=True):
             for at, total in zip(row, cells, strict=True):
                 store(at, total.value)
@@ -198,6 +198,11 @@ def matmul(format_name: str) -> Body:
     panel_steps, unpack, tile = _panelled(multiply)
 
     @traced
+    def fetch(address: Value, size: Value) -> None:
+        for offset in loop(0, size, LINE):
+            prefetch(address + offset)
+
+    @traced
     def copy(target: Value, source: Value, size: Value) -> None:
         for offset in loop(0, size - 15, 16):
             store(target + offset, load(source + offset, I8, 16))
@@ -217,7 +222,8 @@ def matmul(format_name: str) -> Body:
         matrix, panel = args.matrix, row_at(args.scratch, 0, thread)
         panels, steps = -(-matrix.rows // height), matrix.row_bytes // step_bytes
         inputs = Places(args.inputs.base, args.inputs.row_stride, args.input_part_bytes)
-        spare = panel + PANEL_BYTES
+        expected = panel + PANEL_BYTES
+        spare = expected + LINE
         totals = spare + height * (-(-matrix.row_bytes // LINE) * LINE)
         for number in range(start, stop):
             job, first_row = args.jobs.base + 4 + number // panels * 12, number % panels * height
@@ -225,8 +231,12 @@ def matmul(format_name: str) -> Body:
             rows = min(height, matrix.rows - first_row)
             weights = matrix.base + expert * matrix.expert_bytes + first_row * matrix.row_bytes
             upcoming = weights + rows * matrix.row_bytes
-            if first_row + rows == matrix.rows and number + 1 < stop:
-                upcoming = matrix.base + int32_at(job, 3) * matrix.expert_bytes
+            if first_row + rows == matrix.rows:
+                more = number + 1 < int32_at(args.jobs.base, 0) * panels
+                upcoming = matrix.base + int32_at(job, 3) * matrix.expert_bytes if more else weights
+            if weights != int64_at(expected, 0):
+                fetch(weights, height // 2 * matrix.row_bytes)
+            set_int64(expected, 0, upcoming)
             if rows < height:  # the lanes past the last row must not read past the file
                 copy(spare, weights, rows * matrix.row_bytes)
                 weights = spare

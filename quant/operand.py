@@ -1,22 +1,22 @@
-"""The form in which a token's activations meet coded weights: 8-bit integers under a float scale."""
+"""The forms in which a token's activations meet the weights, where that is not float32."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from pillion.quant.definition import GROUP, CodedFormat
+from pillion.quant.definition import GROUP, CodedFormat, Format
 from pillion.quant.rows import Rows, each_row, row_address
 from pillion.quant.simd.functions import absolute, across, nearest
 from pillion.quant.simd.isa import Isa
-from pillion.quant.simd.kernel import Body, kernel
-from pillion.quant.simd.values import F32, I8, I32, LANES, Value, load, loop, maximum, select, store
+from pillion.quant.simd.kernel import Body, Kernel, kernel
+from pillion.quant.simd.values import F32, I8, I16, I32, LANES, Value, load, loop, maximum, select, store
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A row is a series of spans, each with its own scale. A span holds its bytes, then a correction for each run
-    of values that share a weight scale, then its scale.
+    """For coded weights: a series of spans of 8-bit integers, each with its own scale. A span holds its bytes,
+    then a correction for each run of values that share a weight scale, then its scale.
 
     With `minimums`, a correction is minus the run's sum, as a float for the weights' minimum to multiply.
     Otherwise it is that times `zero_point`, as the integer from which the run's dot product starts.
@@ -48,11 +48,31 @@ class Operand:
     def row_bytes(self, values: int) -> int:
         return values // self.span_values * self.span_bytes
 
+    def kernel(self) -> Kernel:
+        return quantise(self)
 
-class QuantiseArguments(NamedTuple):
+
+@dataclass(frozen=True)
+class Bfloat16Operand:
+    """For bfloat16 weights, on a processor that multiplies pairs of them at twice the rate of float32."""
+
+    def row_bytes(self, values: int) -> int:
+        return 2 * values
+
+    def kernel(self) -> Kernel:
+        return round_to_bfloat16()
+
+
+def operand_for(weights: Format, isa: Isa) -> Operand | Bfloat16Operand | None:
+    if isinstance(weights, CodedFormat):
+        return Operand.of(weights, isa)
+    return Bfloat16Operand() if weights.name == "BF16" and isa.pairs_bfloat16 else None
+
+
+class OperandArguments(NamedTuple):
     target: Rows
     source: Rows
-    spans: int
+    values: int
 
 
 @kernel
@@ -71,12 +91,24 @@ def quantise(operand: Operand) -> Body:
             store(target + operand.span_values, (0 - sums).to(F32) if operand.minimums else sums * -operand.zero_point)
         store(target + operand.scale_offset, largest * (1 / 127))
 
-    def quantise_row(args: QuantiseArguments, row: Value, thread: Value) -> None:
+    def quantise_row(args: OperandArguments, row: Value, thread: Value) -> None:
         source, target = row_address(args.source, row, thread), row_address(args.target, row, thread)
-        for span in loop(0, args.spans):
+        for span in loop(0, args.values // operand.span_values):
             quantise_span(source + span * (4 * operand.span_values), target + span * operand.span_bytes)
 
     return each_row(quantise_row)
+
+
+@kernel
+def round_to_bfloat16() -> Body:
+    def round_row(args: OperandArguments, row: Value, thread: Value) -> None:
+        source, target = row_address(args.source, row, thread), row_address(args.target, row, thread)
+        for first in loop(0, args.values, LANES):
+            bits = load(source + 4 * first, I32)
+            is_nan = (bits & 0x7FFFFFFF) > 0x7F800000
+            store(target + 2 * first, select(is_nan, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(I16))
+
+    return each_row(round_row)
 
 
 def _sums(vectors: Sequence[Value]) -> Value:

@@ -4,65 +4,83 @@ Each lane is a row and sums along it in order, and integer sums are exact before
 has the same bits whether its weights come straight from the file or from an unpacked panel, beside any other tokens.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any, Protocol
 
 from pillion.quant.definition import GROUP, CodedFormat, FloatFormat, Format
 from pillion.quant.lanes import LaneBlock
-from pillion.quant.operand import Operand
+from pillion.quant.operand import Operand, operand_for
 from pillion.quant.simd.functions import fma, zeros
 from pillion.quant.simd.isa import TARGET
 from pillion.quant.simd.values import F32, I8, I32, Cell, Integer, Value, constant, load_one
 
+Runs = Callable[[int, int], Iterable[Integer]]
+"""`range` to unroll a step, or `loop` to keep its code small."""
+Tile = Sequence[Sequence[Cell]]
+"""Sums by token, and then by vector of rows."""
+
 
 class Weights(Protocol):
-    """One vector of rows, a run at a time. A run's fields are its words of codes, its scale and its minimum if it
-    has one; or, in a float format, its values."""
+    """One vector of rows, a run at a time, as 32-bit fields: a run's words of codes, its scale and its minimum if
+    it has one; or, in a float format, its values."""
 
     def __call__(self, run: Any, field: int) -> Value: ...
 
 
-class Product:
+class Product(ABC):
     """Multiplies one step of columns: a block, or 32 values of a float format."""
 
-    def __init__(self, weights: Format) -> None:
-        self.format, self.isa = weights, TARGET.get()
+    def __init__(self, weights: Format, runs: int, fields: int) -> None:
+        self.isa, self.runs, self.fields = TARGET.get(), runs, fields
         self.step_values = max(GROUP, weights.block_values)
         self.step_bytes = self.step_values // weights.block_values * weights.block_bytes
-        self.runs, self.fields = 1, GROUP
-        self.input_bytes = 4 * GROUP  # of a token's operand, for one step
+        operand = operand_for(weights, self.isa)
+        self.input_bytes = operand.row_bytes(self.step_values) if operand else 4 * GROUP
+
+    @abstractmethod
+    def stored(self, address: Value, row_bytes: Value | int) -> Weights: ...
+
+    @abstractmethod
+    def accumulate(self, totals: Tile, weights: Sequence[Weights], inputs: Sequence[Value], runs: Runs) -> None: ...
+
+    def _parts(self, totals: Tile) -> Tile:
+        # Adding to minus zero changes nothing, so LLVM turns a part's first fused step into a multiplication.
+        return [[Cell(zeros(self.isa.lanes) * -1.0) for _ in cells] for cells in totals]
+
+
+class FloatProduct(Product):
+    """Each run is summed apart, because a single chain of sums would wait on its own latency."""
+
+    def __init__(self, weights: FloatFormat) -> None:
+        self._format, self._paired = weights, operand_for(weights, TARGET.get()) is not None
+        super().__init__(weights, runs=2, fields=GROUP // 2 // (2 if self._paired else 1))
 
     def stored(self, address: Value, row_bytes: Value | int) -> Weights:
-        assert isinstance(self.format, FloatFormat)
-        block, value = LaneBlock(address, row_bytes, self.step_bytes), self.format.value
-        return lambda run, field: value(block, field)
+        block = LaneBlock(address, row_bytes, self.step_bytes)
+        if self._paired:
+            return lambda run, field: block.word(4 * (run * self.fields + field))
+        return lambda run, field: self._format.value(block, run * self.fields + field).view(I32)
 
-    def accumulate(
-        self,
-        totals: Sequence[Sequence[Cell]],
-        weights: Sequence[Weights],
-        inputs: Sequence[Value],
-        runs: Callable[[int, int], Iterable[Integer]],
-    ) -> None:
-        """Adds to `totals[token][vector]`. `runs` is `range` to unroll the step, or `loop` to keep the code small."""
-        for run in runs(0, 1):
-            for field in range(GROUP):
+    def accumulate(self, totals: Tile, weights: Sequence[Weights], inputs: Sequence[Value], runs: Runs) -> None:
+        for run in runs(0, self.runs):
+            parts = self._parts(totals)
+            for field in range(self.fields):
                 vectors = [source(run, field) for source in weights]
-                for address, cells in zip(inputs, totals, strict=True):
-                    x = load_one(address + 4 * field)
-                    for vector, total in zip(vectors, cells, strict=True):
-                        total.value = fma(vector, x, total.value)
+                for address, cells in zip(inputs, parts, strict=True):
+                    x = load_one(address + 4 * self.fields * run + 4 * field).spread(self.isa.lanes)
+                    for vector, part in zip(vectors, cells, strict=True):
+                        step = self.isa.dot_bfloat16 if self._paired else fma
+                        part.value = step(vector.view(F32), x, part.value)
+            for total, part in zip(chain(*totals), chain(*parts), strict=True):
+                total.value += part.value
 
 
 class CodedProduct(Product):
-    format: CodedFormat
-
     def __init__(self, weights: CodedFormat) -> None:
-        super().__init__(weights)
-        self.operand = Operand.of(weights, self.isa)
-        self.words = weights.run_values // 4
-        self.runs, self.fields = self.step_values // weights.run_values, self.words + 1 + self.operand.minimums
-        self.input_bytes = self.operand.row_bytes(self.step_values)
+        self.format, self.operand, self.words = weights, Operand.of(weights, TARGET.get()), weights.run_values // 4
+        super().__init__(weights, weights.block_values // weights.run_values, self.words + 1 + self.operand.minimums)
 
     def stored(self, address: Value, row_bytes: Value | int) -> Weights:
         block, weights = LaneBlock(address, row_bytes, self.step_bytes), self.format
@@ -77,18 +95,11 @@ class CodedProduct(Product):
 
         return decode
 
-    def accumulate(
-        self,
-        totals: Sequence[Sequence[Cell]],
-        weights: Sequence[Weights],
-        inputs: Sequence[Value],
-        runs: Callable[[int, int], Iterable[Integer]],
-    ) -> None:
+    def accumulate(self, totals: Tile, weights: Sequence[Weights], inputs: Sequence[Value], runs: Runs) -> None:
         operand = self.operand
         for span in range(self.step_values // operand.span_values):
             starts = [address + span * operand.span_bytes for address in inputs]
-            # Adding to minus zero changes nothing, so LLVM turns a span's first fused step into a multiplication.
-            parts = [[Cell(zeros(self.isa.lanes) * -1.0) for _ in weights] for _ in inputs]
+            parts = self._parts(totals)
             for run in runs(span * operand.runs, (span + 1) * operand.runs):
                 self._add_run(parts, weights, starts, run, run - span * operand.runs)
             for start, token_parts, token_totals in zip(starts, parts, totals, strict=True):
@@ -98,7 +109,7 @@ class CodedProduct(Product):
 
     def _add_run(
         self,
-        parts: Sequence[Sequence[Cell]],
+        parts: Tile,
         weights: Sequence[Weights],
         spans: Sequence[Value],
         run: Integer,
@@ -132,4 +143,7 @@ class CodedProduct(Product):
 
 
 def product(weights: Format) -> Product:
-    return CodedProduct(weights) if isinstance(weights, CodedFormat) else Product(weights)
+    if isinstance(weights, FloatFormat):
+        return FloatProduct(weights)
+    assert isinstance(weights, CodedFormat)
+    return CodedProduct(weights)

@@ -15,10 +15,9 @@ from pillion.engine.cpu.program import Buffer, Call, Program
 from pillion.engine.cpu.state import HostState
 from pillion.engine.graph import Floats, Graph, Node
 from pillion.quant import matmul
-from pillion.quant.definition import CodedFormat
 from pillion.quant.dequantise import DequantiseArguments, dequantise
 from pillion.quant.formats import FORMATS
-from pillion.quant.operand import Operand, QuantiseArguments, quantise
+from pillion.quant.operand import Bfloat16Operand, Operand, OperandArguments, operand_for
 from pillion.quant.simd.functions import LOG2_E
 from pillion.quant.simd.isa import Isa
 from pillion.quant.simd.values import LANES
@@ -132,9 +131,9 @@ class Lowering:
         self.program.add_by_row(call, [table], [Buffer.holding(signed)], self.every_token.count)
         return table
 
-    def _quantised(self, node: Node, operand: Operand) -> Buffer:
+    def _prepared(self, node: Node, operand: Operand | Bfloat16Operand) -> Buffer:
         target = Buffer(operand.row_bytes(node.width), self._tokens(node).most)
-        call = Call(quantise(operand), QuantiseArguments, node.width // operand.span_values)
+        call = Call(operand.kernel(), OperandArguments, node.width)
         self.program.add_by_row(call, [target], [self._buffer(node)], self._tokens(node).count)
         return target
 
@@ -150,11 +149,10 @@ class Lowering:
         return Buffer.holding(np.ones(count, np.float32))
 
     def _matrix(self, node: nodes.Linear | nodes.ExpertLinear) -> None:
-        weight, tokens, stored = node.weight, self._tokens(node), FORMATS[node.weight.format]
+        weight, tokens = node.weight, self._tokens(node)
         source, part_bytes = self._buffer(node.x), 4 * weight.columns
-        if isinstance(stored, CodedFormat):
-            operand = Operand.of(stored, self._isa)
-            source, part_bytes = self._once(self._quantised, node.x, operand), operand.row_bytes(weight.columns)
+        if operand := operand_for(FORMATS[weight.format], self._isa):
+            source, part_bytes = self._once(self._prepared, node.x, operand), operand.row_bytes(weight.columns)
         jobs, entries, scales = tokens.jobs, tokens.entries, self._once(self._ones, weight.experts)
         if isinstance(node, nodes.ExpertLinear):
             jobs, entries = self._once(self._sorted, node.route, tokens)

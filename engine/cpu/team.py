@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 from pillion.engine import portable
-from pillion.engine.cpu.kernels.walker import TEAM_FIELDS, THREADS, YIELD, Walk
+from pillion.engine.cpu.kernels.walker import SHARE_FIELDS, SHARES, THREADS, YIELD, Walk
 from pillion.engine.device import Segment
 from pillion.quant.simd.kernel import pack
 
@@ -14,7 +14,7 @@ from pillion.quant.simd.kernel import pack
 class Team:
     def __init__(self, threads: int, walker: int) -> None:
         self._walker = walker
-        self._state = portable.allocate(8 * len(TEAM_FIELDS)).view(np.int64)
+        self._state = portable.allocate(8 * (SHARES + threads * SHARE_FIELDS)).view(np.int64)
         self._state[THREADS], self._state[YIELD] = threads, portable.yield_function()
         self._walks: list[ctypes.Array[ctypes.c_char]] = []
         self._wanted, self._closed = threading.Event(), False

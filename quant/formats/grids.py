@@ -3,6 +3,8 @@
 An octet is eight consecutive values, so word i of a group is half `i % 2` of octet `4 * group + i // 2`.
 """
 
+from collections.abc import Callable
+
 from pillion.quant.definition import Block, CodedFormat, Codes, Index, Real, Scale, Word
 from pillion.quant.formats.code_books import grid, signed_levels
 from pillion.quant.formats.fields import EACH_BYTE, byte_fields, half, packed_field
@@ -10,13 +12,13 @@ from pillion.quant.formats.fields import EACH_BYTE, byte_fields, half, packed_fi
 IQ2_ZERO, IQ3_XXS_ZERO, IQ3_S_ZERO = 43, 62, 15
 
 
-def octet_levels(block: Block, book: str, index: Word, i: Index) -> Word:
-    point = block.look_up(grid(book), index)
+def octet_levels(block: Block, book: str, indices: Callable[[Index], Word], group: Index, i: Index) -> Word:
+    point = block.look_up(grid(book), indices, 4 * group + i // 2)
     return byte_fields(point | (point << 14), i % 2 * 4, 2)
 
 
-def quartet_levels(block: Block, book: str, index: Word) -> Word:
-    point = block.look_up(grid(book), index)
+def quartet_levels(block: Block, book: str, indices: Callable[[Index], Word], group: Index, i: Index) -> Word:
+    point = block.look_up(grid(book), indices, 8 * group + i)
     return byte_fields(point | (point << 12), 0, 3)
 
 
@@ -45,7 +47,7 @@ def odd_multiple(block: Block, unit: Real, number: Word) -> Real:
 
 # IQ2_XXS: the unit, then for each group four indices and a word of 4 x 7 signs and a scale.
 def iq2_xxs_codes(block: Block, group: Index, i: Index) -> Word:
-    numbers = octet_levels(block, "IQ2_XXS", (block.word(2 + 8 * group) >> (i // 2 * 8)) & 255, i)
+    numbers = octet_levels(block, "IQ2_XXS", lambda n: (block.word(2 + n // 4 * 8) >> (n % 4 * 8)) & 255, group, i)
     return with_signs(block, "IQ2_XXS", IQ2_ZERO, numbers, even_signs(block.word(6 + 8 * group) >> (i // 2 * 7)), i)
 
 
@@ -55,9 +57,8 @@ def iq2_xxs_scale(block: Block, run: Index) -> Real:
 
 # IQ2_XS: the unit, a 9-bit index and 7 signs for each octet, 8 bytes of scales.
 def iq2_xs_codes(block: Block, group: Index, i: Index) -> Word:
-    octet = block.short(2 + 8 * group + i // 2 * 2)
-    numbers = octet_levels(block, "IQ2_XS", octet & 511, i)
-    return with_signs(block, "IQ2_XS", IQ2_ZERO, numbers, even_signs(octet >> 9), i)
+    numbers = octet_levels(block, "IQ2_XS", lambda n: block.short(2 + 2 * n) & 511, group, i)
+    return with_signs(block, "IQ2_XS", IQ2_ZERO, numbers, even_signs(block.short(2 + 8 * group + i // 2 * 2) >> 9), i)
 
 
 def iq2_xs_scale(block: Block, run: Index) -> Real:
@@ -66,9 +67,8 @@ def iq2_xs_scale(block: Block, run: Index) -> Real:
 
 # IQ2_S: the unit, 32 bytes of indices, 32 of signs, 8 of the indices' top bits, 8 of scales.
 def iq2_s_codes(block: Block, group: Index, i: Index) -> Word:
-    octet = 4 * group + i // 2
-    numbers = octet_levels(block, "IQ2_S", block.byte(2 + octet) | (packed_field(block, 66, octet, 2) << 8), i)
-    return with_signs(block, "IQ2_S", IQ2_ZERO, numbers, stored_signs(block.byte(34 + octet)), i)
+    numbers = octet_levels(block, "IQ2_S", lambda n: block.byte(2 + n) | (packed_field(block, 66, n, 2) << 8), group, i)
+    return with_signs(block, "IQ2_S", IQ2_ZERO, numbers, stored_signs(block.byte(34 + 4 * group + i // 2)), i)
 
 
 def iq2_s_scale(block: Block, run: Index) -> Real:
@@ -77,7 +77,7 @@ def iq2_s_scale(block: Block, run: Index) -> Real:
 
 # IQ3_XXS: the unit, 64 bytes of indices, then for each group a word of 4 x 7 signs and a scale.
 def iq3_xxs_codes(block: Block, group: Index, i: Index) -> Word:
-    numbers = quartet_levels(block, "IQ3_XXS", block.byte(2 + 8 * group + i))
+    numbers = quartet_levels(block, "IQ3_XXS", lambda n: block.byte(2 + n), group, i)
     signs = even_signs(block.word(66 + 4 * group) >> (i // 2 * 7))
     return with_signs(block, "IQ3_XXS", IQ3_XXS_ZERO, numbers, signs, i)
 
@@ -88,25 +88,27 @@ def iq3_xxs_scale(block: Block, run: Index) -> Real:
 
 # IQ3_S: the unit, 64 bytes of indices, 8 of their top bits, 32 of signs, 4 of scales.
 def iq3_s_codes(block: Block, group: Index, i: Index) -> Word:
-    quartet = 8 * group + i
-    numbers = quartet_levels(block, "IQ3_S", block.byte(2 + quartet) | (packed_field(block, 66, quartet, 1) << 8))
-    return with_signs(block, "IQ3_S", IQ3_S_ZERO, numbers, stored_signs(block.byte(74 + quartet // 2)), i)
+    numbers = quartet_levels(
+        block, "IQ3_S", lambda n: block.byte(2 + n) | (packed_field(block, 66, n, 1) << 8), group, i
+    )
+    return with_signs(block, "IQ3_S", IQ3_S_ZERO, numbers, stored_signs(block.byte(74 + 4 * group + i // 2)), i)
 
 
 def iq3_s_scale(block: Block, run: Index) -> Real:
     return odd_multiple(block, half(block, 0), packed_field(block, 106, run, 4))
 
 
-def iq1_codes(block: Block, index: Word, lowered: Word, i: Index) -> Word:
+def iq1_codes(block: Block, indices: Callable[[Index], Word], lowered: Word, group: Index, i: Index) -> Word:
     """Values are -1, 0 or 1, raised or lowered by an eighth. Codes count eighths from -9."""
-    return (octet_levels(block, "IQ1_S", index, i) << 3) | ((lowered ^ 1) * (2 * EACH_BYTE))
+    return (octet_levels(block, "IQ1_S", indices, group, i) << 3) | ((lowered ^ 1) * (2 * EACH_BYTE))
 
 
 # IQ1_S: the unit, 32 bytes of indices, then for each group 4 x 3 top bits, a 3-bit scale and the lowering bit.
 def iq1_s_codes(block: Block, group: Index, i: Index) -> Word:
-    fields = block.short(34 + 2 * group)
-    index = block.byte(2 + 4 * group + i // 2) | (((fields >> (i // 2 * 3)) & 7) << 8)
-    return iq1_codes(block, index, fields >> 15, i)
+    def index(octet: Index) -> Word:
+        return block.byte(2 + octet) | (((block.short(34 + octet // 4 * 2) >> (octet % 4 * 3)) & 7) << 8)
+
+    return iq1_codes(block, index, block.short(34 + 2 * group) >> 15, group, i)
 
 
 def iq1_s_scale(block: Block, run: Index) -> Real:
@@ -116,9 +118,10 @@ def iq1_s_scale(block: Block, run: Index) -> Real:
 # IQ1_M: 32 bytes of indices, a nibble of 3 top bits and the lowering bit for each octet, then four shorts,
 # each with 4 x 3 bits of scales and a nibble of the unit.
 def iq1_m_codes(block: Block, group: Index, i: Index) -> Word:
-    octet = 4 * group + i // 2
-    nibble = packed_field(block, 32, octet, 4)
-    return iq1_codes(block, block.byte(octet) | ((nibble & 7) << 8), nibble >> 3, i)
+    def index(octet: Index) -> Word:
+        return block.byte(octet) | ((packed_field(block, 32, octet, 4) & 7) << 8)
+
+    return iq1_codes(block, index, packed_field(block, 32, 4 * group + i // 2, 4) >> 3, group, i)
 
 
 def iq1_m_scale(block: Block, run: Index) -> Real:

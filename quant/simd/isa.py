@@ -18,10 +18,11 @@ from pillion.quant.simd.values import (
     Value,
     call,
     constant,
-    join,
+    load,
     load_one,
     minimum,
     overloaded,
+    pointer,
     select,
 )
 
@@ -57,7 +58,7 @@ class _PairwiseDotProduct(DotProduct):
             inputs = call("llvm.x86.avx2.psign.b", inputs.llvm.type, inputs, codes)
             codes = select(codes < 0, 0 - codes, codes)
         pairs = call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), codes, inputs)
-        self._pairs.append(_opaque(self._pairs[-1] + pairs) if self._pairs else pairs)
+        self._pairs.append(_opaque(self._pairs[-1] + pairs) if self._pairs else _opaque(pairs))
         if (len(self._pairs) + 1) * 2 * self._largest_code * 127 > 32767:
             self.total()
 
@@ -80,12 +81,12 @@ class _NeonDotProduct(DotProduct):
         self._sum = call(name, codes.llvm.type, self._sum, codes.view(I8), inputs.view(I8))
 
 
-def _opaque(value: Value) -> Value:
-    """Stops LLVM from regrouping a chain of additions, which would keep every term alive and spill them."""
+def _opaque(value: Value, register: str = "x") -> Value:
+    """Holds a chain of additions in its written order. LLVM would regroup it and load ahead, and then spill."""
     if isinstance(value.llvm, ir.Constant):
         return value
     signature = ir.FunctionType(value.llvm.type, [value.llvm.type])
-    return Value(BUILDER.get().asm(signature, "", "=x,0", [value.llvm], False))
+    return Value(BUILDER.get().asm(signature, "", f"={register},0,~{{memory}}", [value.llvm], True))
 
 
 def _table_address(table: NDArray[np.generic]) -> Value:
@@ -108,6 +109,7 @@ class Isa:
     tile_tokens = 4
     """The matrix kernels' tile is two registers of rows by this many tokens."""
     dot_product = DotProduct
+    pairs_bfloat16 = False
 
     def signed_codes(self, largest_code: int) -> bool:
         """Whether `dot_product` wants such codes with their zero point already taken off."""
@@ -115,6 +117,10 @@ class Isa:
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return a * b + c
+
+    def dot_bfloat16(self, a: Value, b: Value, c: Value) -> Value:
+        """`fma` over the two bfloat16 in each lane of `a` and `b`, where `pairs_bfloat16` is set."""
+        raise NotImplementedError
 
     def from_half(self, halves: Value) -> Value:
         bits = halves.to(I32, signed=False)
@@ -136,7 +142,11 @@ class Isa:
             result = result.replace(lane, entries[result[lane] & 15])
         return result.view(I32)
 
-    def look_up(self, table: NDArray[np.uint32], indices: Value) -> Value:
+    def look_up(self, table: NDArray[np.uint32], first: Value, second: Value) -> tuple[Value, Value]:
+        """The 16-bit entries for two vectors of indices."""
+        return self._gather(table, first), self._gather(table, second)
+
+    def _gather(self, table: NDArray[np.uint32], indices: Value) -> Value:
         address, result = _table_address(table), indices
         for lane in range(self.lanes):
             result = result.replace(lane, load_one(address + indices[lane].to(I64) * 4, I32))
@@ -180,6 +190,7 @@ class Avx2(_Modern):
     name = "avx2"
     requires: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi2")
     lanes = 8
+    tile_tokens = 3
     dot_product: type[DotProduct] = _PairwiseDotProduct
     _shuffle = "llvm.x86.avx2.pshuf.b"
 
@@ -187,11 +198,9 @@ class Avx2(_Modern):
         entries = constant(table * (self.lanes // 4), I8)
         return call(self._shuffle, entries.llvm.type, entries, words.view(I8)).view(I32)
 
-    def look_up(self, table: NDArray[np.uint32], indices: Value) -> Value:
-        base = Value(BUILDER.get().inttoptr(_table_address(table).llvm, I8.as_pointer()))
-        none, every, stride = constant(0, I32, 8), constant(-1, I32, 8), constant(4, I8)
-        parts = (indices.pick(range(first, first + 8)) for first in range(0, self.lanes, 8))
-        return join([call("llvm.x86.avx2.gather.d.d.256", none.llvm.type, none, base, p, every, stride) for p in parts])
+    def _gather(self, table: NDArray[np.uint32], indices: Value) -> Value:
+        base, none, every = Value(pointer(_table_address(table))), constant(0, I32, 8), constant(-1, I32, 8)
+        return call("llvm.x86.avx2.gather.d.d.256", none.llvm.type, none, base, indices, every, constant(4, I8))
 
     def pause(self) -> None:
         call("llvm.x86.sse2.pause", ir.VoidType())
@@ -209,26 +218,44 @@ class AvxVnni(Avx2):
 
 class Avx512Vnni(AvxVnni):
     name = "avx512-vnni"
-    requires = (*Avx2.requires, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    requires: tuple[str, ...] = (*Avx2.requires, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
     lanes = 16
     registers = 32
     _shuffle = "llvm.x86.avx512.pshuf.b.512"
 
-    def look_up(self, table: NDArray[np.uint32], indices: Value) -> Value:
+    def look_up(self, table: NDArray[np.uint32], first: Value, second: Value) -> tuple[Value, Value]:
         """Permutes of 64 entries each and a tree of blends, which beats a gather."""
-        entries = [constant(part.tolist(), I16) for part in table.reshape(-1, 32)]
-        found = [
-            call("llvm.x86.avx512.vpermi2var.hi.512", low.llvm.type, low, indices.view(I16), high).view(I32)
-            for low, high in zip(entries[::2], entries[1::2], strict=True)
-        ]
-        bit = 64
-        while len(found) > 1:
-            clear = (indices & bit).equals(0)
-            found = [select(clear, low, high) for low, high in zip(found[::2], found[1::2], strict=True)]
-            bit *= 2
-        return found[0] & 0xFFFF
+        indices = (first | (second << 16)).view(I16)
+        # LLVM would move constant entries to the stack, and so is not told that they are constant.
+        address = _opaque(_table_address(table.astype(np.uint16)), "r")
+
+        def search(start: int, size: int) -> Value:
+            if size > 64:
+                half = size // 2
+                return select((indices & half).equals(0), search(start, half), search(start + half, half))
+            low, high = (load(address + 2 * (start + part), I16, 32) for part in (0, 32))
+            return call("llvm.x86.avx512.vpermi2var.hi.512", low.llvm.type, low, indices, high)
+
+        entries = search(0, len(table)).view(I32)
+        return entries & 0xFFFF, entries >> 16
 
 
+class _BfloatType(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+class Avx512Bf16(Avx512Vnni):
+    name = "avx512-bf16"
+    requires = (*Avx512Vnni.requires, "avx512bf16", "sse4a")  # only AMD has SSE4a, and only there do pairs pay
+    pairs_bfloat16 = True
+
+    def dot_bfloat16(self, a: Value, b: Value, c: Value) -> Value:
+        pairs = (Value(BUILDER.get().bitcast(each.llvm, _BFLOAT16_PAIRS)) for each in (a, b))
+        return call("llvm.x86.avx512bf16.dpbf16ps.512", c.llvm.type, c, *pairs)
+
+
+_BFLOAT16_PAIRS = ir.VectorType(_BfloatType(), 32)
 TARGET: ContextVar[Isa] = ContextVar("target")
 """The instruction set of the kernel being compiled."""
 
@@ -237,5 +264,5 @@ TARGET: ContextVar[Isa] = ContextVar("target")
 def supported() -> dict[str, Isa]:
     """What this processor runs, best first."""
     features = binding.get_host_cpu_features()
-    known = (Avx512Vnni(), AvxVnni(), Avx2(), Neon(), Isa())
+    known = (Avx512Bf16(), Avx512Vnni(), AvxVnni(), Avx2(), Neon(), Isa())
     return {isa.name: isa for isa in known if all(features.get(name) for name in isa.requires)}

@@ -56,7 +56,7 @@ def traced(function: Callable[..., Value | None], returns: type | None = None) -
 
 def native(function: Function) -> Function:
     """A scalar helper of a kernel. Make it inside the kernel's factory, so that each instruction set gets its own."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+    return cast(Function, numba.njit(inline="always")(function))
 
 
 int32_at = traced(lambda table, i: load_one(table + 4 * i, I32), int)

@@ -191,6 +191,11 @@ def prefetch(address: Value, level: int = 1) -> None:
     call("llvm.prefetch.p0", ir.VoidType(), Value(pointer(address)), *hints)
 
 
+def fence() -> None:
+    """Keeps LLVM from moving memory accesses across this point. It costs no instruction."""
+    BUILDER.get().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+
+
 class Cell:
     """A variable that keeps its value across `loop` and `when`. LLVM turns it into a register."""
 

@@ -62,7 +62,7 @@ def _sweep(
     width = len(totals[0])
     for i in loop(*bounds):
         for line in range(-(-width // 2)):
-            prefetch(cursor.value + 64 * line, 2)
+            prefetch(cursor.value + 64 * line)
         cursor.value += advance * width
         loaded = vectors(i)
         for address, cells in zip(scalars, totals, strict=True):

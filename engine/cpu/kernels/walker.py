@@ -1,8 +1,8 @@
 """The native side of the thread team: it walks a table of waves, each a set of calls that may run at once.
 
-Units of work are numbered by tickets that only ever grow. A thread claims a run of them, and whoever finishes a
-wave's last unit opens the next wave. Nobody waits for a thread that holds no work, so one that is asleep or has
-lost its core delays nothing.
+Each thread is dealt one stretch of a wave's units and takes them from the front, so that it streams memory in order.
+One that runs out takes from the back of another's, which evens out cores of different speed. Whoever finishes a
+wave's last unit opens the next. Nobody waits for a thread that holds no work, so one that is asleep delays nothing.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,9 @@ from pillion.quant.simd.isa import TARGET
 from pillion.quant.simd.kernel import int32_at, int64_at, kernel, native, reader, set_int64, traced
 from pillion.quant.simd.values import BUILDER, I64, Value, pointer
 
-TEAM_FIELDS = CLAIMED, OFFERED, FINISHED, WAVE, WAVE_START, RUNNING, THREADS, YIELD = range(8)
+THREADS, YIELD, RUNNING, WAVE, UNFINISHED, SHARES = 0, 1, 2, 16, 17, 32
+SHARE_FIELDS = 16
+"""Indices of int64, spaced to keep cache lines apart. A thread's share is its first unit and, 32 bits up, its end."""
 CALL_FIELDS = ENTRY, ARGUMENTS, COUNT, UNITS_EACH, UNITS = range(5)
 """A call has `UNITS_EACH` units for each one in the int32 at `COUNT`; `UNITS` is worked out as its wave opens."""
 WAVE_FIELDS = FIRST_CALL, STOP_CALL, BY_ROW = range(3)
@@ -83,36 +85,55 @@ def walker() -> Callable[[int], int]:
                     set_int64(call, UNITS, units)
                 total = max(total, units) if int64_at(wave, BY_ROW) else total + units
             if total > 1:
-                offered = observe(team, OFFERED)
                 set_int64(team, WAVE, wave)
-                set_int64(team, WAVE_START, offered)
-                publish(team, OFFERED, offered + total)
+                set_int64(team, UNFINISHED, total)
+                threads = int64_at(team, THREADS)
+                for turn in range(1, threads + 1):
+                    owner = (thread + turn) % threads
+                    share = total * owner // threads | (total * (owner + 1) // threads) << 32
+                    publish(team, SHARES + owner * SHARE_FIELDS, share)
                 return
             run(wave, 0, total, thread)
             wave += WAVE_BYTES
         publish(team, RUNNING, 0)
 
+    @native
+    def take(team: int, owner: int, thread: int) -> int:
+        """Runs some units of the owner's share, and says how many."""
+        field = SHARES + owner * SHARE_FIELDS
+        while True:
+            share = observe(team, field)
+            start, stop = share & 0xFFFFFFFF, share >> 32
+            if start >= stop:
+                return 0
+            count = (stop - start + 2) // 3
+            if claim(team, field, share, share + count if owner == thread else share - (count << 32)):
+                first = start if owner == thread else stop - count
+                run(int64_at(team, WAVE), first, first + count, thread)
+                return int(count)
+
     def body(address: int) -> int:
         team, thread, first_wave = read(address)
         threads, spins = int64_at(team, THREADS), 0
+        opening = first_wave
         if first_wave:
             publish(team, RUNNING, 1)
-            open_wave(team, first_wave, thread)
         while observe(team, RUNNING) if first_wave else spins < _SPINS_BEFORE_SLEEP:
-            ticket, offered = observe(team, CLAIMED), observe(team, OFFERED)
-            if ticket >= offered:
+            if opening:
+                open_wave(team, opening, thread)
+            finished = opening = turn = 0
+            while turn < threads:
+                count = take(team, (thread + turn) % threads, thread)
+                finished, turn = finished + count, 0 if count else turn + 1
+            if finished:
+                spins = 0
+                if add(team, UNFINISHED, -finished) == finished:
+                    opening = int64_at(team, WAVE) + WAVE_BYTES
+            else:
                 spins += 1
                 pause()
                 if spins % _SPINS_PER_YIELD == 0:
                     invoke(int64_at(team, YIELD))
-                continue
-            # Runs shrink as a wave drains: long ones stream memory, and short ones even out cores of different speed.
-            count = max(1, (offered - ticket) // (2 * threads - 1))
-            if claim(team, CLAIMED, ticket, ticket + count):
-                wave, start, spins = int64_at(team, WAVE), ticket - int64_at(team, WAVE_START), 0
-                run(wave, start, start + count, thread)
-                if add(team, FINISHED, count) + count == offered:
-                    open_wave(team, wave + WAVE_BYTES, thread)
         return 0
 
     return body
