@@ -35,6 +35,7 @@ from pillion.quant.tiles import Product, Weights, product
 PANEL_VECTORS = 2
 PANEL_BYTES = 24 * 1024
 STREAMED_TOKENS = 8
+LEAD_BYTES = 5 * 1024  # with short rows, fetching one vector of them ahead would not cover the latency of memory
 LINE = 64
 
 
@@ -117,7 +118,7 @@ def _streamed(multiply: Product) -> Any:
         inputs = [_place(unit.inputs, unit.entries + 8 * minimum(count - 1, token)) for token in range(tokens)]
         for vector in loop(0, PANEL_VECTORS):
             rows = vector * lanes * unit.row_bytes + unit.weights
-            cursor = Cell(select(vector < PANEL_VECTORS - 1, rows + lanes * unit.row_bytes, unit.upcoming))
+            cursor = Cell(select(vector < PANEL_VECTORS - 1, rows + lanes * unit.row_bytes, unit.upcoming) + LEAD_BYTES)
             totals = [[Cell(zeros(lanes))] for _ in inputs]
             for step in loop(0, steps):
                 weights = multiply.stored(rows + step * multiply.step_bytes, unit.row_bytes)
@@ -194,7 +195,7 @@ def _panelled(multiply: Product) -> tuple[int, Any, Any]:
 def matmul(format_name: str) -> Body:
     multiply, isa = product(FORMATS[format_name]), TARGET.get()
     height, tile_tokens, step_bytes, runs = panel_rows(isa), isa.tile_tokens, multiply.step_bytes, multiply.runs
-    stream = _streamed(multiply)
+    lanes, stream = isa.lanes, _streamed(multiply)
     panel_steps, unpack, tile = _panelled(multiply)
 
     @traced
@@ -234,8 +235,10 @@ def matmul(format_name: str) -> Body:
             if first_row + rows == matrix.rows:
                 more = number + 1 < int32_at(args.jobs.base, 0) * panels
                 upcoming = matrix.base + int32_at(job, 3) * matrix.expert_bytes if more else weights
-            if weights != int64_at(expected, 0):
-                fetch(weights, height // 2 * matrix.row_bytes)
+            if weights != int64_at(expected, 0):  # a stream starts here, so nothing has been asked for yet
+                fetch(weights, lanes * matrix.row_bytes + LEAD_BYTES)
+            elif first_row == 0:
+                fetch(weights, LEAD_BYTES)
             set_int64(expected, 0, upcoming)
             if rows < height:  # the lanes past the last row must not read past the file
                 copy(spare, weights, rows * matrix.row_bytes)

@@ -8,7 +8,15 @@ from pillion.quant.simd.isa import TARGET
 from pillion.quant.simd.values import F32, I32, LANES, Value, constant, maximum, minimum, overloaded, select
 
 LOG2_E = math.log2(math.e)
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer in the low bits, biased like an exponent
+_POWER_SERIES = (
+    1.0,
+    0.693146978,
+    0.240222421,
+    0.0555073374,
+    0.00967151265,
+    0.00132647271,
+)  # a minimax fit of 2^x within 0.5 of 0
 
 
 def zeros(lanes: int = LANES) -> Value:
@@ -38,7 +46,7 @@ def square_root(x: Value) -> Value:
 
 def nearest(x: Value) -> Value:
     """The nearest integers, ties to even, for values below 2^22."""
-    return (x + _ROUNDER).view(I32) - 0x4B400000
+    return (x + 1.5 * 2**23).view(I32) - 0x4B400000
 
 
 def across(x: Value, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
@@ -56,12 +64,20 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def exp2(x: Value, floor: float = -125.0) -> Value:
-    """2^x to within 2 parts in 10^7, exactly 1 at 0, and exactly 0 below `floor`."""
-    x = select(x > 127.0, 127.0, x)
+def _power_of_two(x: Value, floor: float) -> Value:
+    """2^x to within 3 parts in 10^7, exactly 1 at 0, and exactly 0 below `floor`."""
     shifted = x + _ROUNDER
-    fraction = polynomial(x - (shifted - _ROUNDER), [math.log(2) ** n / math.factorial(n) for n in range(7)])
-    return select(x < floor, 0.0, fraction * ((shifted.view(I32) + 127) << 23).view(F32))
+    fraction = polynomial(x - (shifted - _ROUNDER), _POWER_SERIES)
+    return select(x < floor, 0.0, fraction * (shifted.view(I32) << 23).view(F32))
+
+
+def exp2(x: Value) -> Value:
+    return _power_of_two(select(x > 127.0, 127.0, x), -125.0)
+
+
+def fading(x: Value) -> Value:
+    """2^x for x <= 0, cut off early: products of smaller weights can be subnormal, which is slow."""
+    return _power_of_two(x, -60.0)
 
 
 def exp(x: Value) -> Value:

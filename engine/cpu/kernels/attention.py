@@ -47,7 +47,7 @@ def scratch_bytes(head_size: int, group: int) -> int:
 def attention(head_size: int, cache_type: CacheType) -> Body:
     plane = Plane(head_size, cache_type)
     tiles = AttentionTiles(plane)
-    score, weigh, gather = traced(tiles.score), traced(tiles.weigh), traced(tiles.gather)
+    score, hide, weigh, gather = traced(tiles.score), traced(tiles.hide), traced(tiles.weigh), traced(tiles.gather)
     clear, merge, scale, finish = traced(tiles.clear), traced(tiles.merge), traced(tiles.scale), traced(tiles.finish)
     page_at = traced(page_address, int)
     head_bytes, plane_bytes, result_size = 4 * head_size, plane.bytes, result_bytes(head_size)
@@ -82,8 +82,8 @@ def attention(head_size: int, cache_type: CacheType) -> Body:
             score(scores + 4 * (page - origin), queries, count, keys, min(PAGE_TOKENS, stop - page), upcoming, advance)
         for query in range(count):
             own = position + (first + query) // args.group - origin
-            row = scores + query * SCORE_BYTES
-            weigh(row, results + query * result_size, start - origin, stop - origin, own + 1 - args.window, own)
+            hide(scores + query * SCORE_BYTES, start - origin, stop - origin, own + 1 - args.window, own)
+        weigh(scores, results, count, start - origin, stop - origin)
         for page in range(first_page, stop, PAGE_TOKENS):
             upcoming = (
                 keys_at(args, item, head, page + PAGE_TOKENS) + plane_bytes if page + PAGE_TOKENS < stop else after

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from pillion.engine.cpu.kernels.attention_plan import BLOCK_TOKENS
 from pillion.engine.cpu.kernels.pages import Plane
-from pillion.quant.simd.functions import across, exp2, fma, zeros
+from pillion.quant.simd.functions import across, fading, fma, zeros
 from pillion.quant.simd.isa import TARGET
 from pillion.quant.simd.values import (
     F32,
@@ -36,7 +36,6 @@ from pillion.quant.simd.values import (
 TILE_QUERIES = 6
 SCORE_BYTES = 4 * BLOCK_TOKENS
 _NO_SCORE = -1e30
-_LEAST_WEIGHT = -60.0  # as a power of two; products of smaller ones can be subnormal, which is slow
 
 
 def result_bytes(head_size: int) -> int:
@@ -96,25 +95,34 @@ class AttentionTiles:
                     for vector, total in enumerate(cells):
                         store(scores + 4 * first + (query * SCORE_BYTES + vector * VECTOR_BYTES), total.value)
 
-    def weigh(
-        self, scores: Value, result: Value, start: Value, stop: Value, first_seen: Value, last_seen: Value
-    ) -> None:
-        """Turns one query's scores from `start` to `stop` into weights, and begins its result for the block."""
-        largest, total = Cell(constant(_NO_SCORE, F32, LANES)), Cell(zeros())
-        for first in loop(start // LANES * LANES, stop, LANES):
-            positions = constant(list(range(LANES)), I32) + first.to(I32)
-            seen = (positions >= first_seen.to(I32)) & (positions <= last_seen.to(I32))
-            visible = select(seen, load(scores + 4 * first), 2 * _NO_SCORE)
-            store(scores + 4 * first, visible)
-            largest.value = maximum(visible, largest.value)
-        peak = across(largest.value, maximum)
-        for first in loop(start // LANES * LANES, stop, LANES):
-            weights = exp2(load(scores + 4 * first) - peak, _LEAST_WEIGHT)
-            store(scores + 4 * first, weights)
-            total.value += weights
-        self.clear(result)
-        store(result + 4 * self._size, peak)
-        store(result + 4 * self._size + 4, across(total.value))
+    def hide(self, scores: Value, start: Value, stop: Value, first_seen: Value, last_seen: Value) -> None:
+        """Gives one query's scores outside the positions that it sees, in the vectors within bounds, no weight."""
+        low, high = start // LANES * LANES, (stop + LANES - 1) // LANES * LANES
+        for edge in ((low, first_seen), (maximum(last_seen + 1, 0) // LANES * LANES, high)):
+            for first in loop(maximum(edge[0], low), minimum(edge[1], high), LANES):
+                positions = constant(list(range(LANES)), I32) + first.to(I32)
+                seen = (positions >= first_seen.to(I32)) & (positions <= last_seen.to(I32))
+                store(scores + 4 * first, select(seen, load(scores + 4 * first), 2 * _NO_SCORE))
+
+    def weigh(self, scores: Value, results: Value, count: Value, start: Value, stop: Value) -> None:
+        """Turns the tile's scores into weights, and begins its results. The queries go abreast to hide latency."""
+        for tile in cases(count, TILE_QUERIES):
+            rows = [scores + query * SCORE_BYTES for query in range(tile)]
+            largest = [Cell(constant(_NO_SCORE, F32, LANES)) for _ in rows]
+            for offset in loop(start // LANES * VECTOR_BYTES, 4 * stop, VECTOR_BYTES):
+                for row, cell in zip(rows, largest, strict=True):
+                    cell.value = maximum(load(row + offset), cell.value)
+            peaks, totals = [across(cell.value, maximum) for cell in largest], [Cell(zeros()) for _ in rows]
+            for offset in loop(start // LANES * VECTOR_BYTES, 4 * stop, VECTOR_BYTES):
+                for row, peak, total in zip(rows, peaks, totals, strict=True):
+                    weights = fading(load(row + offset) - peak)
+                    store(row + offset, weights)
+                    total.value += weights
+            for query, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
+                result = results + query * self._result_bytes
+                self.clear(result)
+                store(result + 4 * self._size, peak)
+                store(result + 4 * self._size + 4, across(total.value))
 
     def gather(
         self,
@@ -158,7 +166,7 @@ class AttentionTiles:
         """Takes the next block's result into a running one."""
         peaks = [load_one(each + 4 * self._size).spread() for each in (result, block)]
         peak = maximum(*peaks)
-        kept, added = (exp2(each - peak, _LEAST_WEIGHT) for each in peaks)
+        kept, added = (fading(each - peak) for each in peaks)
         for offset in range(0, 4 * self._size, VECTOR_BYTES):
             store(result + offset, fma(load(result + offset), kept, load(block + offset) * added))
         sums = [load_one(each + 4 * self._size + 4) for each in (result, block)]
