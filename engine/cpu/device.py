@@ -54,6 +54,9 @@ class CpuDevice(HostState):
         if self._team:
             self._team.wake()
 
+    def peaks(self) -> Floats | None:
+        return None
+
     def end_step(self, status: int) -> None:
         if self._team:
             self._team.rest()

@@ -1,5 +1,7 @@
 """Pages and slots in the process's own memory."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,6 +25,9 @@ class HostState:
     def read_page(self, pool: int, page: int) -> NDArray[np.uint8]:
         view: NDArray[np.uint8] = self.pools[pool][page]
         return view
+
+    def read_pages(self, pool: int, pages: Sequence[int]) -> Sequence[NDArray[np.uint8]]:
+        return [self.read_page(pool, page) for page in pages]
 
     def write_page(self, pool: int, page: int, data: NDArray[np.uint8]) -> None:
         self.pools[pool][page] = data

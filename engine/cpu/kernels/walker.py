@@ -90,8 +90,10 @@ def walker() -> Callable[[int], int]:
                 threads = int64_at(team, THREADS)
                 for turn in range(1, threads + 1):
                     owner = (thread + turn) % threads
-                    share = total * owner // threads | (total * (owner + 1) // threads) << 32
-                    publish(team, SHARES + owner * SHARE_FIELDS, share)
+                    start, stop = total * owner // threads, total * (owner + 1) // threads
+                    # The wave can end without an empty share, which would then overwrite a later wave's.
+                    if start < stop:
+                        publish(team, SHARES + owner * SHARE_FIELDS, start | stop << 32)
                 return
             run(wave, 0, total, thread)
             wave += WAVE_BYTES
