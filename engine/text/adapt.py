@@ -43,7 +43,9 @@ def adapt(messages: list[Message], definitions: Sequence[dict[str, Any]], traits
     if not (traits.later_system and traits.first_system):
         rest = _system_as_neighbours_text(rest)
     if not traits.repeated_roles:
-        rest = _alternating(rest)
+        rest = list(_alternating(rest))
+    if head and not traits.system_without_question and rest and rest[-1]["role"] != "user":
+        return _before_last_question(head[0], rest)
     return head + rest
 
 
@@ -117,10 +119,28 @@ def _system_as_neighbours_text(messages: list[Message]) -> list[Message]:
     return [_merged(group, {"role": "user"} if group[0]["role"] == "system" else group[0]) for group in groups]
 
 
-def _alternating(messages: list[Message]) -> list[Message]:
-    def speaker(message: Message) -> object:
-        return id(message) if message["role"] == "tool" or "tool_calls" in message else message["role"]
+def _alternating(messages: list[Message]) -> Iterator[Message]:
+    """Neighbours of one role become one message, and a missing turn is an empty one. Calls and results do not count."""
+    previous = "assistant"
+    for speaker, group in groupby(messages, key=_speaker):
+        run = list(group)
+        if speaker is None:
+            yield from run
+            continue
+        if speaker == previous:
+            yield {"role": "user" if speaker == "assistant" else "assistant", "content": ""}
+        yield _merged(run, run[0])
+        previous = speaker
 
-    runs = [list(run) for _, run in groupby(messages, key=speaker)]
-    opening = [{"role": "user", "content": ""}] if messages and messages[0]["role"] == "assistant" else []
-    return opening + [_merged(run, run[0]) for run in runs]
+
+def _speaker(message: Message) -> str | None:
+    return message["role"] if message["role"] in ("user", "assistant") and "tool_calls" not in message else None
+
+
+def _before_last_question(system: Message, messages: list[Message]) -> list[Message]:
+    """Mistral Nemo's template puts the system text there, but loses it as soon as a tool call follows."""
+    questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if not questions:
+        return [{**system, "role": "user"}, *messages]
+    last = questions[-1]
+    return [*messages[:last], _merged([system, messages[last]], messages[last]), *messages[last + 1 :]]

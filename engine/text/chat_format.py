@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -26,18 +26,20 @@ _COMMON_MARKERS = "<tool_call></tool_call><tool_response></tool_response><think>
 
 
 class ChatFormat:
-    def __init__(self, source: str, sandbox: Sandbox, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str, sandbox: Sandbox, tokenizer: Tokenizer, markers: Set[int]) -> None:
+        """`markers` are the control tokens that belong to the syntax of reasoning and calls."""
         self._source, self._sandbox, self._tokenizer = source, sandbox, tokenizer
         self._lock = threading.Lock()
         self._traits: Traits | None = None
+        controls = tokenizer.controls | tokenizer.end_tokens
         # Vocabularies also define runs of spaces and HTML tags as tokens. Those are text, and users may write them.
         self._reserved = Spellings(
             spelling
             for spelling, token in tokenizer.specials.items()
-            if token in tokenizer.controls
-            or token in tokenizer.end_tokens
-            or (len(spelling) > 2 and spelling[0] in "<[" and spelling in source + _COMMON_MARKERS)
+            if token in controls or (len(spelling) > 2 and spelling[0] in "<[" and spelling in source + _COMMON_MARKERS)
         )
+        # A reply never shows these tokens. Where its text spells one, the model was quoting a user or a tool.
+        self._never_replied = Spellings(tokenizer.vocabulary.spellings[token] for token in controls - markers)
 
     @property
     def traits(self) -> Traits:
@@ -46,7 +48,7 @@ class ChatFormat:
             return self._traits
 
     def prompt(self, conversation: Conversation, reply_header: bool) -> Prompt:
-        chat = read_conversation(conversation, self._reserved.shield)
+        chat = read_conversation(conversation, self._reserved.shield, self._never_replied.shield)
         if not (chat.tools or self._can_ban_calls()):
             chat = replace(chat, definitions=[])
         messages, last = chat.messages, chat.messages[-1]

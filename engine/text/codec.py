@@ -35,10 +35,10 @@ class TextCodec:
         self.tokenizer = Tokenizer(metadata)
         self.chat_template = source or default_template(self.tokenizer.specials)
         self._sandbox = sandbox or Sandbox(self.chat_template)
-        self._format = ChatFormat(self.chat_template, self._sandbox, self.tokenizer)
         reasoning, calls = reasoning_syntax(self.chat_template), call_syntax(self.chat_template) or HERMES
         self._reasoning_markers = self._controls_in(*((reasoning.opener, reasoning.closer) if reasoning else ()))
         self._markers = self._reasoning_markers | self._controls_in(*calls.openers, *calls.markers)
+        self._format = ChatFormat(self.chat_template, self._sandbox, self.tokenizer, self._markers)
         self._guides: Guides | None = None
         self._guides_lock = threading.Lock()
 

@@ -12,6 +12,7 @@ from pillion.engine.text.schema import check_schema, parse_loosely
 from pillion.engine.text.validation import JsonCopier, is_list, is_whole, require
 
 Message = dict[str, Any]
+Shield = Callable[[str], str]
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
@@ -35,8 +36,9 @@ class Chat:
     template_arguments: dict[str, Any]
 
 
-def read_conversation(conversation: Conversation, shield: Callable[[str], str]) -> Chat:
-    reader = _Reader(shield)
+def read_conversation(conversation: Conversation, shield: Shield, shield_reply: Shield) -> Chat:
+    """`shield_reply` is for the assistant's own text, which may hold its markers, such as <think>."""
+    reader = _Reader(shield, shield_reply)
     messages, listed = conversation.messages, conversation.tools or ()
     require(is_list(messages) and 0 < len(messages) <= MAX_MESSAGES, "messages", f"1 to {MAX_MESSAGES:,} messages")
     require(is_list(listed) and len(listed) <= MAX_TOOLS, "tools", f"a list of at most {MAX_TOOLS} tools")
@@ -79,9 +81,9 @@ def _chosen_tools(choice: Any, tools: dict[str, Tool]) -> dict[str, Tool]:
 
 
 class _Reader:
-    def __init__(self, shield: Callable[[str], str]) -> None:
+    def __init__(self, shield: Shield, shield_reply: Shield) -> None:
         self.tools: dict[str, Tool] = {}
-        self._shield = shield
+        self._shield, self._shield_reply = shield, shield_reply
         self._copier = JsonCopier()
         self._call_names: dict[str, str] = {}
 
@@ -115,14 +117,17 @@ class _Reader:
         require(isinstance(given, Mapping), field, "an object")
         require(given.get("role") in _ROLES, f"{field}.role", f"one of {', '.join(_ROLES)}")
         role = "system" if given["role"] == "developer" else given["role"]
+        require(role != "user" or given.get("content") is not None, f"{field}.content", "text or a list of parts")
         content = self._content(given.get("content"), f"{field}.content")
         if role == "system":
             content = _BILLING_STAMP.sub("", content)
-        # The assistant's own text may hold its markers, such as <think>.
-        message = {"role": role, "content": content if role == "assistant" else self._shield(content)}
+        message: Message = {
+            "role": role,
+            "content": (self._shield_reply if role == "assistant" else self._shield)(content),
+        }
         if role == "assistant":
             if reasoning := self._text(given.get("reasoning_content"), f"{field}.reasoning_content"):
-                message["reasoning_content"] = reasoning
+                message["reasoning_content"] = self._shield_reply(reasoning)
             if calls := given.get("tool_calls"):
                 require(is_list(calls), f"{field}.tool_calls", "a list")
                 message["tool_calls"] = [self._call(call, f"{field}.tool_calls[{n}]") for n, call in enumerate(calls)]
@@ -146,6 +151,7 @@ class _Reader:
                 if part.get("type", "text") != "text":
                     raise RequestError(f"{field}[{index}] is {part['type']!r:.40}, but only text is supported", field)
                 part = part.get("text")
+            require(part is not None, f"{field}[{index}].text", "text")
             texts.append(self._text(part, f"{field}[{index}]"))
         return "\n".join(texts)
 

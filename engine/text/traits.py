@@ -30,6 +30,7 @@ class Traits:
     # What the template takes and shows. Pillion rewrites whatever it does not.
     first_system: bool
     later_system: bool
+    system_without_question: bool  # also when the last message is not the user's
     repeated_roles: bool
     tools: bool
     earlier_calls: bool
@@ -88,6 +89,7 @@ def find_traits(source: str, render: Render) -> Traits:
         calls=calls,
         first_system=keeps(_SYSTEM, _QUESTION),
         later_system=keeps(_QUESTION, _ANSWER, _SYSTEM, _AGAIN),
+        system_without_question=keeps(_SYSTEM, _QUESTION, _ANSWER),
         repeated_roles=keeps(_QUESTION, _AGAIN),
         tools=tools,
         earlier_calls=_ARGUMENT in loop,

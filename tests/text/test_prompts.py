@@ -74,6 +74,32 @@ def test_markup_that_is_only_vocabulary_keeps_its_token_and_so_do_the_assistants
 
 
 @every_model
+def test_a_special_spelling_that_the_model_quoted_stays_text_in_later_turns(codec_of, name):
+    codec = codec_of(name)
+
+    def ends_of_turns(quote):
+        answer = {**LOOP[0], "content": f"It says {quote}", "reasoning_content": f"It says {quote}"}
+        messages = [*CHAT[:2], said("assistant", f"It says {quote}"), CHAT[3], answer, *LOOP[1:]]
+        return render(codec, messages).tokens.count(codec.tokenizer.eos)
+
+    assert ends_of_turns(codec.tokenizer.decode([codec.tokenizer.eos])) == ends_of_turns("this")
+
+
+@every_model
+def test_a_user_may_speak_straight_after_a_tool_result(codec_of, name):
+    text = render(codec_of(name), [*CHAT, *LOOP, said("user", "Stop.")], tools=TOOLS).text
+    assert text.index("Sun") < text.index("Stop.")
+
+
+@every_model
+def test_a_tool_loop_keeps_the_system_text_and_the_prompt_before_it(codec_of, name):
+    codec = codec_of(name)
+    asked, looping = (render(codec, messages, tools=TOOLS).text for messages in (CHAT, [*CHAT, *LOOP]))
+    assert looping.count("Be brief.") == 1
+    assert looping.startswith(asked.partition("Second?")[0])
+
+
+@every_model
 def test_a_tool_loop_is_shown_whole_and_in_order(codec_of, name):
     text = render(codec_of(name), [*CHAT, *LOOP], tools=TOOLS).text
     order = (
@@ -215,6 +241,8 @@ def nested(depth):
         ({"messages": [said("user", "")] * (MAX_MESSAGES + 1)}, "messages", "10,000"),
         ({"messages": [said("user", "a" * MAX_CHARACTERS)]}, "messages[0].content", "limit"),
         ({"messages": [said("robot", "")]}, "messages[0].role", "one of"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, "messages[0].content", "text"),
+        ({"messages": [said("user", [{"content": "Hi"}])]}, "messages[0].content[0].text", "text"),
         ({"messages": [said("user", 7)]}, "messages[0].content", "text"),
         ({"messages": [said("user", [{"type": "image_url"}])]}, "messages[0].content", "image_url"),
         ({"messages": [said("assistant", "", tool_calls=[1])]}, "messages[0].tool_calls[0]", "function"),
