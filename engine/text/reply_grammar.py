@@ -54,7 +54,7 @@ def _after_reasoning(rules: Rules, reply: ReplyFormat, answer: str, interruption
 def _call_rule(rules: Rules, reply: ReplyFormat, calls: CallSyntax) -> str:
     """A schema fixes the order of keys, which a model may not expect, so it is only enforced on request."""
     schemas = {
-        name: enforceable(tool.parameters) if tool.strict or reply.must_call else {"type": "object"}
+        name: enforceable(tool.parameters, lenient=True) if tool.strict or reply.must_call else {"type": "object"}
         for name, tool in reply.tools.items()
     }
     try:
@@ -68,4 +68,4 @@ def _constraint_rule(rules: Rules, constraint: Constraint, grammars: list[dict[s
     if isinstance(constraint.definition, str):
         grammars.append({"name": "answer", "lark_grammar": constraint.definition})
         return "@answer"
-    return rules.json(enforceable(constraint.definition), lenient=False)
+    return rules.json(enforceable(constraint.definition, lenient=False), lenient=False)

@@ -1,6 +1,7 @@
 """As much of JSON Schema as it takes to check one, and to give a tool's arguments their types."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from functools import cached_property
@@ -17,6 +18,7 @@ _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _ALTERNATIVES = ("anyOf", "oneOf")
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 
 
 def check_schema(schema: Any, field: str) -> None:
@@ -36,10 +38,11 @@ def check_schema(schema: Any, field: str) -> None:
             require(target is True or id(target) in places, f"{path}.$ref", "a pointer to a part of this schema")
 
 
-def enforceable(schema: Schema) -> Schema:
+def enforceable(schema: Schema, *, lenient: bool) -> Schema:
     """A copy without the formats that are mere notes, and whose objects take only the keys that they list.
 
     A small model would invent more and more keys. Objects that are built from several parts have to stay open.
+    `lenient` also drops the patterns that llguidance cannot compile, such as Zod's for an e-mail address.
     """
     schema = deepcopy(schema)
     nodes = [node for node, _ in _walk(schema, "")]
@@ -48,6 +51,10 @@ def enforceable(schema: Schema) -> Schema:
     for node in nodes:
         if node.get("format") not in _FORMATS:
             node.pop("format", None)
+        if lenient and _LOOK_AROUND.search(str(node.get("pattern"))):
+            del node["pattern"]
+        if isinstance(items := node.get("items"), dict) and "enum" in items:
+            node.pop("uniqueItems", None)  # Home Assistant marks every multiple choice so, and a repeat does no harm
         if not has_parts and node.get("properties") and node["properties"].keys() >= set(node.get("required", ())):
             node.setdefault("additionalProperties", False)
     return schema

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from typing import Literal
 
+import pydantic_core
 import pytest
 from pydantic import BaseModel, ConfigDict
 
@@ -172,3 +173,19 @@ def test_a_grammar_that_would_overflow_the_compilers_stack_is_refused(codec_of):
 def test_llguidance_and_jinja_are_not_imported_until_needed():
     code = "import sys, pillion.engine.text; sys.exit(bool({'llguidance', 'jinja2'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@every_model
+@pytest.mark.parametrize("seed", range(2))
+def test_a_strings_pattern_is_enforced_unless_it_looks_around(codec_of, name, seed):
+    patterns = {"code": r"^(?:[ab]\/\d\n){2}.{0,3}$", "mail": r"^(?!\.)\w+$"}
+    properties = {key: {"type": "string", "pattern": pattern} for key, pattern in patterns.items()}
+    tools = [tool("send", {"properties": properties, "required": ["code"]})]
+    reply = babbled(codec_of(name), seed, {"max_tokens": 150}, tools=tools, tool_choice="required", thinking=False)
+    arguments = pydantic_core.from_json(reply.spelled_calls[0][1], allow_partial=True)
+    assert re.fullmatch(patterns["code"], arguments["code"])
+
+
+def test_a_multiple_choice_may_be_marked_unique(codec_of):
+    schema = {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": True, "minItems": 1}
+    assert set(json.loads(babbled(codec_of("llama"), 0, constrained("json_schema", schema)).text)) <= {"a", "b"}

@@ -84,7 +84,9 @@ class _Values:
             return f'"{{" {self.members(schema)} "}}"'
         if name == "array":
             return self._array(self.value(schema.items))
-        return self._string if name == "string" else _SCALARS[name]
+        if name == "string":
+            return f"{literal(_QUOTE)} {self._rules.string(schema.schema, _QUOTE)}"
+        return _SCALARS[name]
 
     def _array(self, item: str) -> str:
         return f'"[" ({item} ({_COMMA} {item})*)? "]"'

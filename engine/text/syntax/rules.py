@@ -55,6 +55,16 @@ class Rules:
         """Text up to the first `marker`, and the marker."""
         return self.add(f"{before} {literal(marker)}", "[lazy]")
 
+    def string(self, schema: Schema, marker: str, gap: str = "") -> str:
+        """Unescaped text through its `marker`. An anchored `pattern` is enforced, and then `gap` must follow it."""
+        from llguidance import regex_to_lark
+
+        pattern = schema.get("pattern")
+        if not (isinstance(pattern, str) and pattern.startswith("^") and pattern.endswith("$")):
+            return self.through(marker)
+        unmarked = f"~({ANY_TEXT} {literal(marker)} {ANY_TEXT})"
+        return self.through(gap + marker, before=f"(/{regex_to_lark(pattern)}/ & {unmarked})")
+
     def json(self, schema: Schema, lenient: bool = True) -> str:
         """`lenient` passes over the keywords that llguidance cannot enforce."""
         options = {"whitespace_pattern": SPACE_PATTERN, "coerce_one_of": True, "lenient": lenient}

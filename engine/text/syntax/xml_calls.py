@@ -62,7 +62,7 @@ def _value(rules: Rules, schema: SchemaNode) -> str:
         spelled = (choice if isinstance(choice, str) else to_json(choice) for choice in schema.choices)
         return one_of(literal(choice + _ENDS[0]) for choice in spelled)
     if schema.allows("string"):
-        return rules.through(_END)
+        return rules.string(schema.schema, _END, gap="\n")
     return spaced(rules.json(schema.standalone()), literal(_END))
 
 
