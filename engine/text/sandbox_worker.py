@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 
 from pillion.engine.portable import limit_own_memory
 
@@ -25,6 +26,12 @@ _STACK = 1 << 20
 # Marks the assistant's text for training, and changes nothing in the output.
 _GENERATION_TAG = re.compile(r"(?<=\{%)(-?\s*)(end)?generation(?=\s*-?%\})")
 _GBNF_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[\w-]+')
+
+
+class _Environment(SandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """A namespace holds only what the template put there. The full check is most of Gemma 4's rendering time."""
+        return not attr.startswith("_") if type(obj) is Namespace else super().is_safe_attribute(obj, attr, value)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -39,7 +46,7 @@ def _to_json(
 
 
 def _compile_template(source: str) -> Template:
-    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)

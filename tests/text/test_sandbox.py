@@ -17,6 +17,7 @@ TRICKS = """\
 {%- elif trick == "memory" %}{{ ("a" * size) | length }}
 {%- elif trick == "output" %}{{ "a" * size }}
 {%- elif trick == "escape" %}{{ trick.__class__.__mro__ }}
+{%- elif trick == "namespace" %}{{ namespace().__class__.__mro__ }}
 {%- elif trick == "include" %}{% include "other" %}
 {%- else %}{% generation %}{{ trick | tojson }}{% endgeneration %}{% endif %}"""
 
@@ -39,6 +40,7 @@ def test_a_template_that_never_ends_is_stopped(trick):
         pytest.param("memory", 2**30, "limits", marks=pytest.mark.skipif(sys.platform == "darwin", reason="no limit")),
         ("output", 2**25, "limits"),
         ("escape", 0, "unsafe"),
+        ("namespace", 0, "unsafe"),
         ("include", 0, "no loader"),
     ],
 )
