@@ -7,7 +7,6 @@ from itertools import chain
 
 import numpy as np
 import tokenizers
-from tokenizers import Regex, pre_tokenizers
 from tokenizers.models import BPE
 
 from pillion.engine.errors import ModelError
@@ -81,9 +80,7 @@ def build_encoder(metadata: Metadata, vocabulary: Vocabulary, ids: dict[str, int
         return Encoder(built, adds_bos=True, parts=_LINES, space=SPACE, whole_parts=runs)
     splitter = _splitter(metadata, ids)
     built = bpe(_listed_merges(metadata, vocabulary, ids), ignore_merges=splitter.whole_words)
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitter.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    built.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    built.pre_tokenizer = splitter.pre_tokenizer()
     return Encoder(built, metadata.flag(KEY + "add_bos_token", splitter.adds_bos), _PAGES)
 
 

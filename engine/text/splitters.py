@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass
 
+from tokenizers import Regex, pre_tokenizers
+
 
 @dataclass(frozen=True)
 class Splitter:
     patterns: tuple[str, ...]  # each cuts what the one before left
     whole_words: bool = False  # a word that is in the vocabulary skips merging
     adds_bos: bool = False  # unless the file says otherwise
+
+    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"

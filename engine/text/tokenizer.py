@@ -9,7 +9,7 @@ from pillion.engine.errors import RequestError
 from pillion.engine.model import Metadata
 from pillion.engine.text.bpe import build_encoder
 from pillion.engine.text.spellings import SHIELD, Spellings, without_surrogates
-from pillion.engine.text.vocabulary import CONTROL, UNKNOWN, USER_DEFINED, read_vocabulary
+from pillion.engine.text.vocabulary import CONTROL, KEY, UNKNOWN, USER_DEFINED, read_vocabulary
 
 MAX_TEXT = 16 << 20
 _REMEMBERED_CHARACTERS = 1 << 20
@@ -35,15 +35,16 @@ class Tokenizer:
         self._all_spellings = Spellings(self.specials)
         self._user_spellings = Spellings(vocabulary.spellings[token] for token in user_defined)
         self._encoder = build_encoder(metadata, vocabulary, ids)
+        self._ending = [self.eos] if self.eos is not None and metadata.flag(KEY + "add_eos_token", False) else []
         self._remembered: dict[str, list[int]] = {}
         self._remembered_size = 0
 
     def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = True) -> list[int]:
-        """`add_bos` adds BOS if the model wants one and the text does not begin with it."""
+        """`add_bos` adds BOS if the model wants one and the text does not begin with it, and EOS if it wants that."""
         if len(text) > MAX_TEXT:
             raise RequestError(f"the text has {len(text):,} characters, and the limit is {MAX_TEXT:,}")
         segments = self.segments(without_surrogates(text), add_bos=add_bos, parse_special=parse_special)
-        return list(chain.from_iterable(segment.tokens for segment in segments))
+        return [*chain.from_iterable(segment.tokens for segment in segments), *(self._ending if add_bos else ())]
 
     def segments(self, text: str, *, add_bos: bool = True, parse_special: bool = True) -> list[Segment]:
         """Encodes text that may hold shielded spellings. The segments' texts add up to `text`."""

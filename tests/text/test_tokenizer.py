@@ -71,6 +71,12 @@ def test_bos_is_added_once(name):
     assert tokenizer.encode("<start>a") == tokenizer.encode("a") == [0, *tokenizer.encode("a", add_bos=False)]
 
 
+def test_eos_follows_plain_text_if_the_file_asks_for_it():
+    plain, asking = (Tokenizer(vocabulary("llama", "a", add_eos_token=flag)) for flag in (False, True))
+    assert asking.encode("a") == [*plain.encode("a"), asking.eos]
+    assert asking.encode("a", add_bos=False) == plain.encode("a", add_bos=False)
+
+
 def test_ollamas_names_for_tokenizers():
     gemma = VOCABULARIES["gemma4"] | {"tokenizer.ggml.model": "llama"}
     assert Tokenizer(gemma).encode(TEXT) == LLAMA_CPP_IDS["gemma4"][0]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer
 
 from pillion.engine.errors import ModelError
 from pillion.engine.model.conversion.checkpoint import read_json, read_text
@@ -103,11 +103,8 @@ def _splitter_name(tokenizer: Tokenizer, whole_words: bool) -> str | None:
     """Checkpoints spell the same splitting in many ways, so it is recognised by what it does."""
     words = tokenizer.pre_tokenizer and tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE)
     for name in ("smollm", *SPLITTERS):  # of the names for SmolLM's splitting, llama.cpp gives it this one
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITTERS[name].patterns]
-        candidate = pre_tokenizers.Sequence(
-            [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-        )
-        if SPLITTERS[name].whole_words == whole_words and candidate.pre_tokenize_str(_PROBE) == words:
+        splitter = SPLITTERS[name]
+        if splitter.whole_words == whole_words and splitter.pre_tokenizer().pre_tokenize_str(_PROBE) == words:
             return name
     return None
 
