@@ -7,6 +7,7 @@ from pydantic import Field
 
 from pillion.api.wire.blocks import Block, block_steps, whole_blocks
 from pillion.api.wire.bodies import Body, Items, Json
+from pillion.api.wire.content import Part, text_parts
 from pillion.api.wire.problems import Problem, unsupported
 from pillion.api.wire.replies import EventStream, TextEvent, collect, event, follow, new_id, outcome_of, timings
 from pillion.api.wire.routing import Router
@@ -47,12 +48,7 @@ def error_body(problem: Problem) -> Json:
 router = Router("Anthropic", error_body)
 
 
-class TextBlock(Body):
-    type: str = "text"
-    text: str = ""
-
-
-class ContentBlock(TextBlock):
+class ContentBlock(Part):
     """`text`, `thinking`, `redacted_thinking`, `tool_use` or `tool_result`."""
 
     thinking: str = ""
@@ -60,7 +56,7 @@ class ContentBlock(TextBlock):
     name: str = ""
     input: Json = Field(default={})
     tool_use_id: str = ""
-    content: str | Items[TextBlock] = ""
+    content: str | Items[Part] = ""
     is_error: bool = False
 
 
@@ -89,7 +85,7 @@ class MessagesInput(ThinkingFields):
     """The part of a request that makes the prompt."""
 
     messages: Items[Turn] = Field(min_length=1)
-    system: str | Items[TextBlock] = ""
+    system: str | Items[Part] = ""
     tools: Items[CustomTool] = Field(default=[])
     tool_choice: ToolChoice = ToolChoice()
     output_config: OutputConfig = OutputConfig()
@@ -106,7 +102,7 @@ class MessagesInput(ThinkingFields):
         return names
 
     def to_conversation(self, service: Service) -> Conversation:
-        messages = [{"role": "system", "content": _text_parts(self.system, "system")}] if self.system else []
+        messages = [{"role": "system", "content": text_parts(self.system, "system")}] if self.system else []
         for index, turn in enumerate(self.messages):
             messages += _chat_messages(turn, f"messages[{index}].content")
         for index, tool in enumerate(self.tools):
@@ -136,9 +132,9 @@ def _chat_messages(turn: Turn, field: str) -> list[Json]:
         return [{"role": turn.role, "content": turn.content}]
     results: list[Json] = []
     message: Json = {"role": turn.role, "content": []}
-    for block in turn.content:
+    for index, block in enumerate(turn.content):
         if block.type == "tool_result":
-            content = _text_parts(block.content, field)
+            content = text_parts(block.content, f"{field}[{index}].content")
             if block.is_error:
                 content.insert(0, {"type": "text", "text": "Error:"})
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
@@ -147,16 +143,8 @@ def _chat_messages(turn: Turn, field: str) -> list[Json]:
         elif block.type == "thinking":
             message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
         elif block.type != "redacted_thinking":
-            message["content"] += _text_parts([block], field)
+            message["content"].append(block.as_text(f"{field}[{index}]"))
     return results if results and not message["content"] else [*results, message]
-
-
-def _text_parts(content: str | list[TextBlock], field: str) -> list[Json]:
-    blocks = [TextBlock(text=content)] if isinstance(content, str) else content
-    for block in blocks:
-        if block.type != "text":
-            raise unsupported(f"content of type {block.type!r}", field)
-    return [{"type": "text", "text": block.text} for block in blocks]
 
 
 @router.route("POST", "/v1/messages")

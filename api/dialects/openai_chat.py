@@ -8,7 +8,9 @@ from pydantic import AliasChoices, Field
 from pillion.api.dialects import openai
 from pillion.api.wire.blocks import whole_blocks
 from pillion.api.wire.bodies import Body, Items, Json
+from pillion.api.wire.content import Part, text_parts
 from pillion.api.wire.logprobs import logprob_entry
+from pillion.api.wire.problems import unsupported
 from pillion.api.wire.replies import EventStream, TextEvent, collect, event, follow, new_id, outcome_of, timings
 from pillion.api.wire.routing import Router
 from pillion.api.wire.sampling import Alternatives, Choices, SamplingFields
@@ -24,11 +26,6 @@ LACKING = {
     "web_search_options": "web search",
     "functions": "the deprecated `functions` field (send `tools`)",
 }
-
-
-class Part(Body):
-    type: str = "text"
-    text: str | None = None
 
 
 class CalledFunction(Body):
@@ -49,6 +46,10 @@ class Message(Body):
     reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
+
+    def as_message(self, field: str) -> Json:
+        content = None if self.content is None else text_parts(self.content, f"{field}.content")
+        return self.model_dump(exclude={"content"}, exclude_none=True) | {"content": content}
 
 
 class Tool(Body):
@@ -76,8 +77,11 @@ class ChatInput(ThinkingFields):
     tools: Items[Tool] = Field(default=[])
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
+    add_generation_prompt: bool = Field(default=True, description="May be false only to continue the last message.")
 
     def to_conversation(self, service: Service) -> Conversation:
+        if not self.add_generation_prompt and self.messages and self.messages[-1].role != "assistant":
+            raise unsupported("a prompt that asks for no reply", "add_generation_prompt")
         functions = [tool.function for tool in self.tools]
         choice: Any = self.tool_choice
         if isinstance(choice, NamedChoice):
@@ -88,7 +92,7 @@ class ChatInput(ThinkingFields):
             choice = choice.allowed_tools.mode
         return self.conversation_from(
             service.chat,
-            [message.model_dump(exclude_none=True) for message in self.messages],
+            [message.as_message(f"messages[{index}]") for index, message in enumerate(self.messages)],
             tools=[function.as_tool() for function in functions],
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls,

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
+from pydantic import Field
+
 from pillion.api.dialects import openai
 from pillion.api.dialects.openai_responses_input import CUSTOM_ARGUMENT, ResponsesInput, ResponsesTool
 from pillion.api.wire.blocks import Block, block_steps
-from pillion.api.wire.bodies import Body, Json
-from pillion.api.wire.problems import Problem, problem_of
+from pillion.api.wire.bodies import Body, Items, Json
+from pillion.api.wire.problems import Problem, problem_of, unsupported
 from pillion.api.wire.replies import COMMENT, EventStream, collect, event, follow, new_id, outcome_of, timings
 from pillion.api.wire.routing import Router
 from pillion.api.wire.sampling import ResponseFormat, SamplingFields
@@ -41,6 +43,7 @@ class TextConfig(Body):
 
 class ResponsesRequest(ResponsesInput, SamplingFields, extra="allow"):
     text: TextConfig = TextConfig()
+    include: Items[str] = Field(default=[])
 
     def formats(self) -> dict[str, ResponseFormat | None]:
         return super().formats() | {"text.format": self.text.format}
@@ -184,6 +187,8 @@ class ResponseWriter:
 def create_response(service: Service, body: ResponsesRequest) -> Json | EventStream:
     """Answer a conversation."""
     body.refuse(LACKING)
+    if "message.output_text.logprobs" in body.include:
+        raise unsupported(LACKING["top_logprobs"], "include")
     options = body.options(service)
     writer = ResponseWriter(service, body, options)
     try:

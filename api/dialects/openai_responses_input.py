@@ -4,22 +4,18 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from pillion.api.dialects.lark_patterns import lark_to_regex
 from pillion.api.wire.bodies import Body, Items, Json
+from pillion.api.wire.content import Part, text_parts
 from pillion.api.wire.problems import unsupported
 from pillion.api.wire.service import Service
 from pillion.api.wire.thinking import ThinkingFields
 from pillion.api.wire.tools import Function, tool_call
 from pillion.engine import Conversation, RequestError
 
-TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
-# Coding agents offer these hosted tools on every turn, unasked. Refusing them would refuse the agent.
+# Codex offers these hosted tools beside its own on every turn, unasked. Refusing them would refuse the agent.
 LEFT_OUT_TOOLS = ("web_search", "image_generation", "tool_search")
 CUSTOM_ARGUMENT = "input"
-
-
-class ItemPart(Body):
-    type: str = "input_text"
-    text: str = ""
 
 
 class Item(Body):
@@ -27,20 +23,27 @@ class Item(Body):
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | Items[ItemPart] = ""
-    summary: Items[ItemPart] = Field(default=[])
+    content: str | Items[Part] | None = None
+    summary: Items[Part] = Field(default=[])
     call_id: str = ""
     name: str = ""
     namespace: str | None = None
     arguments: str = "{}"
     input: str = ""
-    output: str | Items[ItemPart] = ""
+    output: str | Items[Part] = ""
 
 
 class InputFormat(Body):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
+
+    def as_schema(self, field: str) -> Json:
+        if self.type == "text":
+            return {"type": "string"}
+        regex = self.definition if self.syntax == "regex" else lark_to_regex(self.definition, field)
+        description = f"Text that matches this {self.syntax} grammar:\n{self.definition}"
+        return {"type": "string", "description": description, "pattern": f"^(?:{regex})$"}
 
 
 class ResponsesTool(Function):
@@ -49,17 +52,13 @@ class ResponsesTool(Function):
     type: str = "function"
     name: str = ""
     namespace: str | None = None
-    format: InputFormat | None = None
+    format: InputFormat = InputFormat()
 
     def as_function(self, name: str) -> Json:
         """Chat templates know only functions, so a custom tool becomes one with a single string argument."""
         if self.type == "function":
             return self.model_copy(update={"name": name}).as_tool()
-        text = {"type": "string"}
-        if self.format and self.format.type == "grammar":
-            text["description"] = f"Text that matches this {self.format.syntax} grammar:\n{self.format.definition}"
-            if self.format.syntax == "regex":
-                text["pattern"] = f"^(?:{self.format.definition})$"
+        text = self.format.as_schema(f"tools[{name!r}].format")
         parameters = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
         return Function(name=name, description=self.description, parameters=parameters, strict=True).as_tool()
 
@@ -83,6 +82,7 @@ class ResponsesInput(ThinkingFields):
     def callable_tools(self) -> dict[str, ResponsesTool]:
         """Each tool, by the name under which the model sees it."""
         found: dict[str, ResponsesTool] = {}
+        only_hosted = all(group.type.startswith(LEFT_OUT_TOOLS) for group in self.tools)
         for index, group in enumerate(self.tools):
             members: list[ResponsesTool] = [group]
             if group.type == "namespace":
@@ -91,10 +91,13 @@ class ResponsesInput(ThinkingFields):
                 name = _flat_name(tool.namespace, tool.name)
                 if name in found:
                     raise RequestError(f"tools[{index}]: there is already a tool named {name!r}", f"tools[{index}]")
-                if tool.type in ("function", "custom"):
+                if tool.type not in ("function", "custom"):
+                    if only_hosted or not tool.type.startswith(LEFT_OUT_TOOLS):
+                        raise unsupported(f"the built-in tool {tool.type!r}", f"tools[{index}]")
+                elif not tool.name:
+                    raise RequestError(f"tools[{index}].name: Field required", f"tools[{index}].name")
+                else:
                     found[name] = tool
-                elif not tool.type.startswith(LEFT_OUT_TOOLS):
-                    raise unsupported(f"the built-in tool {tool.type!r}", f"tools[{index}]")
         return found
 
     def renames(self) -> dict[str, str]:
@@ -138,19 +141,22 @@ def _add_item(messages: list[Json], item: Item, field: str) -> None:
     """An assistant's reasoning, text and calls are an item each here, and one message in a chat template."""
     match item.type:
         case "message" if item.role == "assistant":
-            _assistant_turn(messages)["content"] += _text_parts(item.content, field)
+            _assistant_turn(messages)["content"] += text_parts(item.content or [], f"{field}.content")
         case "message":
-            messages.append({"role": item.role, "content": _text_parts(item.content, field)})
+            if item.content is None:
+                raise RequestError(f"{field}.content: Field required", f"{field}.content")
+            messages.append({"role": item.role, "content": text_parts(item.content, f"{field}.content")})
         case "reasoning":
             turn = _assistant_turn(messages)
-            text = "".join(part["text"] for part in _text_parts(item.content or item.summary, field))
+            text = "".join(part["text"] for part in text_parts(item.content or item.summary, f"{field}.content"))
             turn["reasoning_content"] = turn.get("reasoning_content", "") + text
         case "function_call" | "custom_tool_call":
             arguments = item.arguments if item.type == "function_call" else {CUSTOM_ARGUMENT: item.input}
             call = tool_call(item.call_id, _flat_name(item.namespace, item.name), arguments)
             _assistant_turn(messages).setdefault("tool_calls", []).append(call)
         case "function_call_output" | "custom_tool_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text_parts(item.output, field)})
+            output = text_parts(item.output, f"{field}.output")
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         case _:
             raise unsupported(f"an item of type {item.type!r}", field)
 
@@ -159,11 +165,3 @@ def _assistant_turn(messages: list[Json]) -> Json:
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": []})
     return messages[-1]
-
-
-def _text_parts(content: str | list[ItemPart], field: str) -> list[Json]:
-    parts = [ItemPart(text=content)] if isinstance(content, str) else content
-    for part in parts:
-        if part.type not in TEXT_PARTS:
-            raise unsupported(f"content of type {part.type!r}", field)
-    return [{"type": "text", "text": part.text} for part in parts]

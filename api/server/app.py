@@ -66,7 +66,8 @@ def create_app(service: Service, guards: Guards) -> Flask:
     def guard() -> None:
         guards.check_site(request)
         # A browser sends no key with the question that precedes a cross-origin request.
-        if request.endpoint not in public and request.method != "OPTIONS":
+        is_preflight = request.method == "OPTIONS" and request.origin is not None
+        if request.endpoint not in public and not is_preflight:
             guards.check_key(request)
         if isinstance(request.routing_exception, NotFound):
             _refuse_route(request.path)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, StrictBool, StrictInt
+from pydantic import AliasChoices, Field, StrictBool, StrictInt, model_validator
 
 from pillion.api.wire.bodies import Body, Items, Json
 from pillion.api.wire.problems import unsupported
@@ -19,8 +19,13 @@ SAME_NAME = (
     *("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"),
     *("presence_penalty", "frequency_penalty", "ignore_eos", "priority", "snapshot"),
 )
-# Features of llama-server that would change the reply, and the value that leaves each one off.
-LACKING = {"mirostat": 0, "typical_p": 1, "dynatemp_range": 0, "dry_multiplier": 0, "xtc_probability": 0, "lora": []}
+# Features of llama-server that would change the reply, and the values that leave each one off.
+LACKING: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability"), (0,)),
+    "typical_p": (1,),
+    "top_n_sigma": (-1, 0),
+    "lora": ([],),
+}
 
 Bias = float | StrictBool  # false bans the token
 BiasByKey = Annotated[dict[str, Bias], Field(fail_fast=True)]
@@ -29,7 +34,7 @@ Alternatives = Annotated[int, Field(ge=0)]
 
 
 class NamedSchema(Body):
-    schema_: Json = Field(default={}, alias="schema")
+    schema_: Json = Field(alias="schema")
 
 
 class ResponseFormat(Body):
@@ -38,6 +43,12 @@ class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
     schema_: Json | None = Field(default=None, alias="schema")
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None and self.schema_ is None:
+            raise ValueError("the type json_schema needs a schema")
+        return self
 
     def constraint(self) -> Constraint | None:
         if self.type == "text":
@@ -80,7 +91,7 @@ class SamplingFields(Body, extra="allow"):
     def options(self, service: Service, **fields: Any) -> Options:
         """The server's defaults, overridden by this request and then by the dialect's own `fields`."""
         for name, off in LACKING.items():
-            if (self.model_extra or {}).get(name, off) != off:
+            if (self.model_extra or {}).get(name, off[0]) not in off:
                 raise unsupported("this feature of llama-server", name)
         given = {name: value for name in SAME_NAME if (value := getattr(self, name)) is not None}
         if self.max_tokens is not None and self.max_tokens >= 0:

@@ -9,11 +9,11 @@ from pillion.api.wire.bodies import Body, Json
 from pillion.engine import Conversation
 
 # A local model has no effort setting, so the lower efforts are budgets in tokens. The higher only turn thinking on.
-EFFORTS: dict[str, int | bool] = {
-    **dict.fromkeys(("none", "off", "disable", "minimal"), 0),
+WORDS: dict[str, int | bool] = {
+    **dict.fromkeys(("none", "off", "false", "disable", "disabled", "minimal"), False),
     "low": 1024,
     "medium": 4096,
-    **dict.fromkeys(("high", "xhigh", "max"), True),
+    **dict.fromkeys(("high", "xhigh", "max", "on", "true", "enabled", "adaptive"), True),
 }
 BUDGET_NAMES = AliasChoices(
     "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget", "reasoning_budget_tokens"
@@ -28,9 +28,6 @@ class Thinking(Body):
     effort: str | None = None
     budget_tokens: int | None = Field(default=None, validation_alias=AliasChoices("budget_tokens", "max_tokens"))
 
-    def switch(self) -> bool | None:
-        return self.enabled if self.type is None else self.type != "disabled"
-
 
 class TemplateArguments(Body, extra="allow"):
     """Variables for the chat template."""
@@ -42,11 +39,11 @@ class TemplateArguments(Body, extra="allow"):
 
 
 class ThinkingFields(Body):
-    thinking: Thinking | bool | None = None
-    reasoning: Thinking | bool | None = None
+    thinking: Thinking | bool | str | None = None
+    reasoning: Thinking | bool | str | None = None
     think: bool | str | None = None
     enable_thinking: bool | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: bool | str | None = None
     thinking_budget: int | None = Field(default=None, validation_alias=BUDGET_NAMES, description="Negative is ignored.")
     chat_template_kwargs: TemplateArguments = TemplateArguments()
 
@@ -74,7 +71,7 @@ class ThinkingFields(Body):
         ]
         for nested in (self.thinking, self.reasoning):
             if isinstance(nested, Thinking):
-                wishes += [nested.switch(), nested.effort, nested.budget_tokens]
-        wishes = [EFFORTS.get(wish) if isinstance(wish, str) else wish for wish in wishes]
+                wishes += [nested.type, nested.enabled, nested.effort, nested.budget_tokens]
+        wishes = [WORDS.get(wish.lower()) if isinstance(wish, str) else wish for wish in wishes]
         switches = [wish for wish in wishes if isinstance(wish, bool)]
         return switches, [wish for wish in wishes if type(wish) is int and wish >= 0]

@@ -41,6 +41,15 @@ def test_thinking_text_and_tool_blocks_go_back_in(ask, model):
     assert "<tool_response>\nSnow\n</tool_response>\n<tool_response>\nError:" in model.prompt
 
 
+def test_the_result_of_a_tool_search_is_text(ask, model):
+    call = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "Edit"}]}
+    ask(
+        max_tokens=1, messages=[*HELLO, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    )
+    assert "<tool_response>\nThe tool Edit is available." in model.prompt
+
+
 def test_the_structured_output_helper(ask):
     assert isinstance(ask(output_format=Light, thinking={"type": "disabled"}).parsed_output, Light)
 

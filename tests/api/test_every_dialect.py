@@ -6,9 +6,10 @@ from pillion.engine import Conversation, Options
 from tests.support.serving import serving
 
 NO_THINKING = "<think>\n\n</think>\n\n"
+DIALECTS = [("/v1/chat/completions", "messages"), ("/v1/responses", "input"), ("/v1/messages", "messages")]
 
 
-@pytest.fixture(params=[("/v1/chat/completions", "messages"), ("/v1/responses", "input"), ("/v1/messages", "messages")])
+@pytest.fixture(params=DIALECTS)
 def ask(request):
     path, field = request.param
 
@@ -27,6 +28,10 @@ def test_every_spelling_turns_thinking_off(server, model, ask):
         {"thinking": {"type": "disabled"}},
         {"thinking": False},
         {"think": False},
+        {"think": "false"},
+        {"reasoning": "none"},
+        {"thinking": {"type": "off"}},
+        {"reasoning_effort": "Disabled"},
         {"enable_thinking": False},
         {"chat_template_kwargs": {"enable_thinking": False}},
         {"chat_template_kwargs": {"thinking": False}, "reasoning_effort": "high"},
@@ -73,3 +78,11 @@ def test_special_spellings_stay_text_and_late_system_messages_stay_in_place(serv
 def test_half_of_a_surrogate_pair_is_served(server, model, ask):
     ask(server, ("user", "cut \ud83d"), model="\ud83d")
     assert "cut" in model.prompt
+
+
+@pytest.mark.parametrize(("path", "field"), DIALECTS)
+@pytest.mark.parametrize("message", [{"text": "Hello"}, {"content": [{"type": "text", "content": "Hello"}]}])
+def test_text_under_a_wrong_key_is_refused_and_not_taken_for_silence(server, path, field, message):
+    response = server.post(path, **{field: [{"role": "user", **message}]})
+    assert response.status_code == 400
+    assert response.json()["error"]["message"].startswith(f"{field}[0].content")

@@ -45,6 +45,14 @@ def test_either_header_carries_the_key(locked, headers, status):
     assert locked.request("GET", "/v1/models", headers=headers).status_code == status
 
 
+def test_what_answers_without_the_key_says_nothing_of_the_model_or_the_server(locked):
+    assert locked.request("GET", "/health").json() == {"status": "ok"}
+    assert {locked.request("GET", f"/web/{name}").status_code for name in ("..%2Fstatistics.py", "a/b")} <= {401, 404}
+    assert locked.request("OPTIONS", "/v1/models").status_code == 401
+    with serving(None) as empty:
+        assert locked.request("GET", "/").content == empty.request("GET", "/").content
+
+
 def test_a_refusal_is_in_the_routes_dialect(locked):
     assert locked.post("/v1/messages").json()["error"]["type"] == "authentication_error"
     assert locked.post("/v1/responses").json()["error"]["code"] == "invalid_api_key"

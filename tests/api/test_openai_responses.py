@@ -12,7 +12,7 @@ WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": 
 PATCH = {
     "type": "custom",
     "name": "patch",
-    "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+    "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/s"},
 }
 FILES = {"type": "namespace", "name": "files", "description": "On disk", "tools": [PATCH, WEATHER]}
 
@@ -117,7 +117,10 @@ def test_overflow_is_a_status_when_whole_and_an_event_when_streamed(server, resp
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         ({"tools": [FILES, {**WEATHER, "parameters": {"required": 1}}]}, "tools['weather'].parameters.required"),
         ({"tools": [{"type": "code_interpreter"}]}, "code_interpreter"),
-        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [WEATHER, {"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"tools": [{"type": "function", "function": WEATHER}]}, "tools[0].name"),
+        ({"include": ["message.output_text.logprobs"]}, "probabilities"),
     ],
 )
 def test_a_refusal_names_its_cause(server, fields, named):

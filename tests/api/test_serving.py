@@ -150,7 +150,7 @@ def test_metrics_add_up_the_replies(server):
 
 
 def test_the_log_has_counts_and_no_text(server, model, caplog, monkeypatch):
-    monkeypatch.setattr(server.engine, "render", lambda conversation: int(conversation.messages[0]["content"]))
+    monkeypatch.setattr(server.engine, "render", lambda conversation: int(str(conversation.messages)))
     model.say("private answer")
     with caplog.at_level(logging.DEBUG, "pillion"):
         server.json("/v1/completions", prompt="private question")
