@@ -23,6 +23,7 @@ class Queue:
 
 class Submitter:
     buffers: NDArray[np.uint64]
+    ranges: NDArray[np.uint64]
     def __init__(self, queue: Queue, fence: int) -> None: ...
     @property
     def segment(self) -> tuple[int, int]: ...

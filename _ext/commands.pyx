@@ -14,7 +14,7 @@ from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint32_t, uint64_t
 FUNCTIONS = (
     "vkBeginCommandBuffer", "vkEndCommandBuffer", "vkCmdBindPipeline", "vkCmdPushConstants", "vkCmdDispatch",
     "vkCmdPipelineBarrier", "vkCmdCopyBuffer", "vkCmdFillBuffer", "vkCmdResetQueryPool", "vkCmdWriteTimestamp",
-    "vkQueueSubmit", "vkWaitForFences", "vkResetFences",
+    "vkQueueSubmit", "vkWaitForFences", "vkResetFences", "vkFlushMappedMemoryRanges", "vkInvalidateMappedMemoryRanges",
 )
 
 
@@ -88,6 +88,8 @@ cdef struct Functions:
     int32_t (*submit)(Handle, uint32_t, SubmitInfo *, Handle) noexcept nogil
     int32_t (*wait)(Handle, uint32_t, Handle *, uint32_t, uint64_t) noexcept nogil
     int32_t (*reset)(Handle, uint32_t, Handle *) noexcept nogil
+    int32_t (*flush)(Handle, uint32_t, const void *) noexcept nogil
+    int32_t (*invalidate)(Handle, uint32_t, const void *) noexcept nogil
 
 
 cdef class Queue:
@@ -157,11 +159,15 @@ cdef class Queue:
 
 
 cdef class Submitter:
-    """Submits the command buffers in `buffers` one after another, waiting for each. It can serve as a segment."""
+    """Submits the command buffers in `buffers` one after another, waiting for each. It can serve as a segment.
+
+    `ranges` holds a VkMappedMemoryRange in each row, which is flushed before them and invalidated after.
+    """
 
     cdef Queue queue
     cdef Handle fence
     cdef public const uint64_t[::1] buffers
+    cdef public const uint64_t[:, ::1] ranges
 
     def __cinit__(self, Queue queue, Handle fence):
         self.queue, self.fence = queue, fence
@@ -178,13 +184,12 @@ cdef class Submitter:
         return result
 
     cdef int64_t run_all(self) noexcept nogil:
-        cdef int32_t result = 0
+        cdef uint32_t ranges = self.ranges.shape[0]
+        cdef int32_t result = self.queue.vk.flush(self.queue.device, ranges, &self.ranges[0, 0]) if ranges else 0
         cdef Py_ssize_t index
         for index in range(self.buffers.shape[0]):
-            result = self.queue.run(&self.buffers[index], self.fence)
-            if result:
-                break
-        return result
+            result = result or self.queue.run(&self.buffers[index], self.fence)
+        return result or (self.queue.vk.invalidate(self.queue.device, ranges, &self.ranges[0, 0]) if ranges else 0)
 
 
 cdef int64_t run_segment(int64_t submitter) noexcept nogil:

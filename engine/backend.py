@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from pillion.engine.graph import Floats
 
+PEAK_RUN = 128
+
 Progress = Callable[[str, int, int], None]
 """Told (what is being done, units finished, units in all) during slow start-up work."""
 
@@ -54,6 +56,9 @@ class StateStore(Protocol):
     def read_page(self, pool: int, page: int) -> NDArray[np.uint8]:
         """The page in the state layout; perhaps a view. Positions not yet written hold another sequence's data."""
 
+    def read_pages(self, pool: int, pages: Sequence[int]) -> Sequence[NDArray[np.uint8]]:
+        """A GPU reads many at once much faster than one by one."""
+
     def write_page(self, pool: int, page: int, data: NDArray[np.uint8]) -> None: ...
 
     def read_slot(self, slot: int) -> NDArray[np.uint8]: ...
@@ -66,3 +71,6 @@ class StateStore(Protocol):
 class Backend(StateStore, Protocol):
     def forward(self, spans: Sequence[Span]) -> Floats:
         """The logits, one row per output in the spans' order. The caller may change them; the next call does."""
+
+    def peaks(self) -> Floats | None:
+        """The largest of every `PEAK_RUN` of the last logits, if the device found them and saw that all are finite."""

@@ -36,5 +36,5 @@ def choose_backend(graph: Graph, layout: StateLayout, settings: Settings, progre
         "vulkan",
         lambda capacity: gpu.workspace_bytes(graph, capacity),
         lambda capacity: gpu.open_gpu(graph, layout, capacity, threads, adapter, progress),
-        batch_tokens=2048 if adapter.kind == "discrete" else 512,
+        gpu.batch_tokens(adapter),
     )

@@ -30,5 +30,8 @@ class Device(StateStore, Protocol):
     def begin_step(self) -> None:
         """The batch has been filled, and the segments are about to run."""
 
+    def peaks(self) -> Floats | None:
+        """As `Backend.peaks`, with perhaps more rows. Only the device that makes the logits is asked."""
+
     def end_step(self, status: int) -> None:
         """Raises if `status` is one of this device's failures."""

@@ -118,6 +118,22 @@ def map_file(path: Path) -> NDArray[np.uint8]:
     return np.frombuffer(mapping, np.uint8)
 
 
+def drop_mapped_pages(view: NDArray[np.uint8]) -> None:
+    """Lets go of the memory behind a view of `map_file`, once it has been copied. Reading it again still works."""
+    import numpy as np
+
+    whole = view
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    # Windows has no such call, and trims pages that go unused.
+    if sys.platform != "win32" and isinstance(whole.base, memoryview) and whole.base.readonly:
+        mapping = whole.base.obj
+        start, stop = (bound - whole.ctypes.data for bound in np.lib.array_utils.byte_bounds(view))
+        start -= start % mmap.PAGESIZE
+        if isinstance(mapping, mmap.mmap):
+            mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
 def allocate(nbytes: int) -> NDArray[np.uint8]:
     """Zeroed, page-aligned memory that takes up room only once it is written."""
     import numpy as np

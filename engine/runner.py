@@ -14,6 +14,8 @@ from pillion.engine.device import Device
 from pillion.engine.graph import Constant, Floats, Graph, KeyValues, Node
 from pillion.engine.state_layout import StateLayout
 
+Items = Sequence[NDArray[np.uint8]]
+
 
 class Runner:
     """A backend over one or more devices. `place` keeps `Attention` on the device of its `KeyValues`.
@@ -32,6 +34,7 @@ class Runner:
         self._layout = layout
         self._placement = {node: place(node) for node in graph.nodes if not isinstance(node, Constant)}
         self.devices = list(dict.fromkeys(self._placement.values()))
+        self._last_device = self._placement[graph.logits]
         self.batch = Batch(capacity, layout, graph.vocabulary_size)
         crossing = {
             source
@@ -65,6 +68,10 @@ class Runner:
                 device.end_step(status)
         return self._logits[: self.batch.output_count[0]]
 
+    def peaks(self) -> Floats | None:
+        peaks = self._last_device.peaks()
+        return None if peaks is None else peaks[: self.batch.output_count[0]]
+
     def copy_page(self, pool: int, source: int, target: int) -> None:
         for device in self.devices:
             device.copy_page(pool, source, target)
@@ -74,10 +81,13 @@ class Runner:
             device.copy_slot(source, target)
 
     def read_page(self, pool: int, page: int) -> NDArray[np.uint8]:
-        return self._gather(pool, lambda device: device.read_page(pool, page))
+        return self.read_pages(pool, [page])[0]
+
+    def read_pages(self, pool: int, pages: Sequence[int]) -> Sequence[NDArray[np.uint8]]:
+        return self._gather(pool, lambda device: device.read_pages(pool, pages))
 
     def read_slot(self, slot: int) -> NDArray[np.uint8]:
-        return self._gather(None, lambda device: device.read_slot(slot))
+        return self._gather(None, lambda device: [device.read_slot(slot)])[0]
 
     def write_page(self, pool: int, page: int, data: NDArray[np.uint8]) -> None:
         for device in self.devices:
@@ -91,8 +101,8 @@ class Runner:
         for device in self.devices:
             device.close()
 
-    def _gather(self, pool: int | None, read: Callable[[Device], NDArray[np.uint8]]) -> NDArray[np.uint8]:
-        """A page of `pool`, or a slot, with each layer's part taken from the device that runs it."""
+    def _gather(self, pool: int | None, read: Callable[[Device], Items]) -> Items:
+        """Pages of `pool`, or a slot, with each layer's part taken from the device that runs it."""
         layers = [
             (self._placement[node], offset)
             for node, offset in self._layout.offsets.items()
@@ -102,7 +112,10 @@ class Runner:
         if len(copies) == 1:
             return copies.popitem()[1]
         ends = [offset for _, offset in layers[1:]] + [None]
-        return np.concatenate([copies[device][start:end] for (device, start), end in zip(layers, ends, strict=True)])
+        parts = [
+            [item[start:end] for item in copies[device]] for (device, start), end in zip(layers, ends, strict=True)
+        ]
+        return [np.concatenate(item) for item in zip(*parts, strict=True)]
 
 
 def _host_rows(allocate: Callable[[int], NDArray[np.uint8]], rows: int, width: int) -> Floats:

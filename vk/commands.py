@@ -1,13 +1,14 @@
 """Commands as rows of integers, and the command buffers that they are recorded into."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import vulkan as vk
+from numpy.typing import NDArray
 
 from pillion._ext.commands import COMMAND_WORDS, Kind, Submitter
 from pillion.vk.errors import check, driver_errors
-from pillion.vk.gpu import Gpu, Region, as_integer
+from pillion.vk.gpu import Gpu, Region, aligned, as_integer
 
 Command = tuple[int, ...]
 BARRIER: Command = (Kind.BARRIER,)
@@ -24,6 +25,16 @@ def copy(source: Region, target: Region) -> Command:
 
 def clear(region: Region) -> Command:
     return Kind.CLEAR, region.buffer.handle, region.offset, region.nbytes
+
+
+def mapped_ranges(regions: Iterable[Region]) -> NDArray[np.uint64]:
+    """`Submitter.ranges` for host memory that commands use. Intel GPUs that share no cache with the CPU need them."""
+    ranges = [
+        (vk.VK_STRUCTURE_TYPE_MAPPED_MEMORY_RANGE, 0, each.buffer.memory, each.offset, aligned(each.nbytes))
+        for each in regions
+        if each.nbytes and not each.buffer.coherent
+    ]
+    return np.array(ranges, np.uint64).reshape(-1, 5)
 
 
 def make_submitter(gpu: Gpu, owner: object) -> Submitter:
@@ -60,10 +71,10 @@ class Recorder:
     def recycle(self, buffer: int) -> None:
         self._spare.append(buffer)
 
-    def run(self, commands: Sequence[Command]) -> None:
-        """Runs commands once, in one submit, and waits for them."""
+    def run(self, commands: Sequence[Command], host: Iterable[Region] = ()) -> None:
+        """Runs commands once, in one submit, and waits for them. `host` is the mapped memory that they use."""
         buffer = self.record(commands)
-        self._submitter.buffers = np.array([buffer], np.uint64)
+        self._submitter.buffers, self._submitter.ranges = np.array([buffer], np.uint64), mapped_ranges(host)
         check(self._submitter.run())
         self.recycle(buffer)
 

@@ -6,6 +6,7 @@ The decoder has two halves, so that a kernel can start its loads long before it 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from math import gcd
@@ -182,10 +183,10 @@ class _SymbolicBlock:
         entries = np.array(table, np.uint8).view("<u4")
         return self._word(f"translate(uint4({', '.join(_text(int(each)) for each in entries)}), {word})")
 
-    def look_up(self, table: NDArray[np.uint32], index: _Word) -> _Word:
+    def look_up(self, table: NDArray[np.uint32], indices: Callable[[_Word | int], _Word], number: _Word | int) -> _Word:
         assert self._program.table is None or self._program.table is table
         self._program.table = table
-        return self._word(f"load_uint(args.code_book, {index})")
+        return self._word(f"load_uint(args.code_book, {indices(number)})")
 
     def _word(self, expression: str) -> _Word:
         return _Word(self._program, self._program.name("uint", expression))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pillion._ext.commands import FUNCTIONS, PUSH_BYTES, Queue
 from pillion.vk.adapters import MATRIX_EXTENSION, REQUIRED_FEATURES, Adapter
 from pillion.vk.errors import VulkanError, driver_errors
-from pillion.vk.memory_types import READABLE, Use, rank_memory_types
+from pillion.vk.memory_types import SHARED, Use, rank_memory_types
 
 ALIGNMENT = 256
 """Of every region. Shaders read whole vectors, so each buffer also has this much slack at its end."""
@@ -96,14 +96,15 @@ class Buffer:
             size = aligned(nbytes) + ALIGNMENT
             buffer = vk.vkCreateBuffer(gpu.handle, vk.VkBufferCreateInfo(size=size, usage=usage), None)
             gpu.release_with(self, vk.vkDestroyBuffer, buffer)
-            memory, self.flags = _allocate(gpu, vk.vkGetBufferMemoryRequirements(gpu.handle, buffer), use)
+            memory, flags = _allocate(gpu, vk.vkGetBufferMemoryRequirements(gpu.handle, buffer), use)
             gpu.release_with(self, vk.vkFreeMemory, memory)
             vk.vkBindBufferMemory(gpu.handle, buffer, memory, 0)
-            self.readable = self.flags & READABLE == READABLE
+            self.coherent = flags & SHARED == SHARED
+            self.readable = self.coherent or use is Use.HOST
             if self.readable:
                 mapping = np.frombuffer(vk.vkMapMemory(gpu.handle, memory, 0, size, 0), np.uint8)
                 self.__array_interface__ = mapping.__array_interface__
-        self.handle = as_integer(buffer)
+        self.handle, self.memory = as_integer(buffer), as_integer(memory)
         # The package's wrapper drops this function's result.
         query = vk.VkBufferDeviceAddressInfo(buffer=buffer)
         self.address: int = vk.lib.vkGetBufferDeviceAddress(gpu.handle, vk.ffi.addressof(query))

@@ -16,10 +16,10 @@ class Flags(IntFlag):
     HOST_CACHED = 8
 
 
-MAPPABLE = Flags.HOST_VISIBLE | Flags.HOST_COHERENT
 # Reading uncached memory from the CPU is a hundred times slower than having the GPU copy it out first.
-READABLE = MAPPABLE | Flags.HOST_CACHED
-_ORDINARY = int(READABLE | Flags.DEVICE_LOCAL)
+CACHED = Flags.HOST_VISIBLE | Flags.HOST_CACHED
+SHARED = CACHED | Flags.HOST_COHERENT  # either side sees the other's writes with no flush
+_ORDINARY = int(SHARED | Flags.DEVICE_LOCAL)
 
 
 class MemoryType(NamedTuple):
@@ -37,16 +37,15 @@ def rank_memory_types(types: Sequence[MemoryType], use: Use, *, unified: bool, a
 
     With `unified` memory, a device-local heap may be a small carve-out, and the system's heap is about as fast.
     """
-    required = READABLE if use is Use.HOST else Flags(0) if unified else Flags.DEVICE_LOCAL
+    required = CACHED if use is Use.HOST else Flags(0) if unified else Flags.DEVICE_LOCAL
 
-    def preference(index: int) -> tuple[bool, bool, bool, int]:
+    def preference(index: int) -> tuple[int, ...]:
         flags, heap_bytes = types[index]
-        local, visible = bool(flags & Flags.DEVICE_LOCAL), bool(flags & Flags.HOST_VISIBLE)
-        readable = flags & READABLE == READABLE
+        local, shared = bool(flags & Flags.DEVICE_LOCAL), flags & SHARED == SHARED
         if use is Use.HOST:
-            return local != unified, False, False, -heap_bytes
-        # Local memory that the CPU also reads quickly needs no staging. Other cached memory makes the GPU snoop.
-        return not local, readable != local, visible, -heap_bytes
+            return not shared, local != unified, -heap_bytes
+        # Local memory that the CPU shares needs no staging. Sharing other memory makes the GPU snoop.
+        return not local, shared != local, flags & Flags.HOST_VISIBLE, -heap_bytes
 
     suitable = [
         index

@@ -58,6 +58,8 @@ class Pipelines:
     def build(self, shaders: Iterable[Shader], progress: Callable[[int, int], None] | None = None) -> None:
         """`progress` is told how many of the shaders are done, and of how many."""
         missing = [shader for shader in dict.fromkeys(shaders) if shader not in self._built]
+        if not missing:
+            return
         with ThreadPoolExecutor(thread_name_prefix="gpu-compile") as threads:
             for index, pipeline in enumerate(threads.map(self._create, missing)):
                 self._built[missing[index]] = pipeline

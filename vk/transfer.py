@@ -1,6 +1,7 @@
 """Moves bytes between the host and a device."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -13,8 +14,9 @@ from pillion.vk.gpu import Buffer, Gpu, Region
 from pillion.vk.memory_types import Use
 
 Bytes = NDArray[np.uint8]
+Piece = list[tuple[Region, int]]  # what one staging buffer takes, and where in it
 LANES = 4  # one core copies memory several times slower than the bus
-STAGING_BYTES = 8 << 20
+STAGING_BYTES = 4 << 20
 
 
 class Transfer:
@@ -27,41 +29,47 @@ class Transfer:
         for _ in range(LANES):
             self._lanes.put((commands.Recorder(gpu), Buffer(gpu, self._piece_bytes, Use.HOST)))
 
-    def read(self, source: Region, target: Bytes) -> None:
-        self._in_pieces(self._read, source, target)
+    def read(self, sources: Sequence[Region], target: Bytes) -> None:
+        """The regions' bytes, end to end. Those that fill a staging buffer together take one submit."""
+        self._in_pieces(self._read, sources, target)
 
     def write(self, target: Region, source: Bytes) -> None:
-        self._in_pieces(self._write, target, source)
+        self._in_pieces(self._write, [target], source)
 
     def run(self, command: commands.Command) -> None:
         with self._lane(0) as (recorder, _):
             recorder.run([command])
 
-    def _read(self, source: Region, target: Bytes) -> None:
-        if source.buffer.readable:
-            target[:] = source.host
+    def _read(self, piece: Piece, target: Bytes) -> None:
+        if all(region.buffer.coherent for region, _ in piece):
+            np.concatenate([region.host for region, _ in piece], out=target)
             return
-        with self._lane(source.nbytes) as (recorder, staging):
-            recorder.run([commands.copy(source, staging)])
+        with self._lane(target.size) as (recorder, staging):
+            recorder.run([commands.copy(region, staging.part(at, region.nbytes)) for region, at in piece], [staging])
             target[:] = staging.host
 
-    def _write(self, target: Region, source: Bytes) -> None:
-        if target.buffer.readable:
+    def _write(self, piece: Piece, source: Bytes) -> None:
+        [(target, _)] = piece
+        if target.buffer.coherent:
             target.host[:] = source
             return
-        with self._lane(target.nbytes) as (recorder, staging):
+        with self._lane(source.size) as (recorder, staging):
             staging.host[:] = source
-            recorder.run([commands.copy(staging, target)])
+            recorder.run([commands.copy(staging, target)], [staging])
 
-    def _in_pieces(self, move: Callable[[Region, Bytes], None], region: Region, host: Bytes) -> None:
-        if host.shape != (region.nbytes,):
-            raise ValueError(f"{host.size} bytes do not match a region of {region.nbytes}")
-        size = self._piece_bytes
-        pieces = [(region.part(start, size), host[start : start + size]) for start in range(0, region.nbytes, size)]
-        if len(pieces) == 1:
-            move(*pieces[0])
-        else:
-            list(self._threads.map(lambda piece: move(*piece), pieces))
+    def _in_pieces(self, move: Callable[[Piece, Bytes], None], regions: Sequence[Region], host: Bytes) -> None:
+        if host.shape != (sum(region.nbytes for region in regions),):
+            raise ValueError(f"{host.size} bytes are not the size of what they are to fill")
+        size, position = self._piece_bytes, 0
+        pieces: defaultdict[int, Piece] = defaultdict(list)
+        for rest in regions:
+            while rest.nbytes:
+                number, at = divmod(position, size)
+                part = rest.part(0, size - at)
+                pieces[number].append((part, at))
+                rest, position = rest.part(part.nbytes, rest.nbytes), position + part.nbytes
+        run = self._threads.map if len(pieces) > 1 else map
+        list(run(move, pieces.values(), [host[number * size :][:size] for number in pieces]))
 
     @contextmanager
     def _lane(self, nbytes: int) -> Iterator[tuple[commands.Recorder, Region]]:

@@ -31,6 +31,11 @@ def choose_adapter(device: str) -> Adapter:
     raise SettingError(f"cannot use {device}: {'; '.join(found) or 'there is no Vulkan device'}")
 
 
+def batch_tokens(adapter: Adapter) -> int:
+    """The most in one step. A discrete card needs many to fill its cores, and has memory of its own for them."""
+    return 2048 if adapter.kind == "discrete" else 512
+
+
 def workspace_bytes(graph: Graph, capacity: Capacity) -> int:
     """An estimate from above of what `open_gpu` allocates besides weights, pages and slots."""
     widest = max(node.width for node in graph.nodes if node in graph.feeding_state)

@@ -9,7 +9,6 @@ from pillion.engine.gpu.tiers import Tier
 
 _MATRIX_SUBGROUPS = 4
 _MOST_VALUE_SIZE = 128  # that a subgroup sums in its registers
-FEW_QUERIES = 2
 _MOST_SPLITS = 64
 _MOST_PARTIAL_ROWS = 128
 _SHORTEST_SPLIT = 128
@@ -75,10 +74,10 @@ def _in_floats(builder: Builder, launch: Launch, node: g.Attention) -> None:
     target, rows, size = builder.target, launch.rows, node.cache.head_size
     all_heads, prefill = node.width // size, rows.most > SOME
     most_queries = 16 if prefill and size <= 128 else 8
+    # A large device gains more from many short workgroups than from reading the cache once, and lavapipe compiles
+    # short shaders much sooner.
     if target.adapter.kind == "software" or (target.adapter.kind == "discrete" and rows.most <= FEW):
-        most_queries = (
-            FEW_QUERIES  # a large device gains more from many short workgroups than from reading the cache only once
-        )
+        most_queries = 2
     heads = max(each for each in range(1, most_queries + 1) if all_heads // node.cache.heads % each == 0)
     tokens = most_queries // heads if prefill else 1
     threads = max(128, target.threads // 2 if prefill else target.threads)

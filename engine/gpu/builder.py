@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from pillion.engine.backend import PEAK_RUN
 from pillion.engine.gpu.expressions import Expressions
 from pillion.engine.gpu.fusion import Fusion, has_norm
 from pillion.engine.gpu.program import ONE, Grid, Launch, Program, Rows, Value, ceiling, stride_of
@@ -12,6 +13,7 @@ from pillion.engine.gpu.tiers import Target
 from pillion.engine.gpu.weights import Weights
 from pillion.engine.graph import Node
 from pillion.engine.state_layout import StateLayout
+from pillion.vk.gpu import Region
 
 
 class Encoding(IntEnum):
@@ -53,10 +55,11 @@ class Resources:
     layout: StateLayout
     weights: Weights
     batch: int  # the address of the step's tables
-    alarm: int  # of a word that is set when logits are not finite
-    incoming: Mapping[Node, int]  # of the host rows that other devices write
-    outgoing: Mapping[Node, int]  # of those that this one does
+    incoming: Mapping[Node, Region]  # the host's rows that other devices write
+    outgoing: Mapping[Node, Region]  # those that this one does
     logits: Node | None
+    peaks: Region  # of the logits
+    alarm: Region  # a word that is set when they are not finite
 
 
 class Builder:
@@ -99,10 +102,13 @@ class Builder:
 
     def stored(self, node: Node) -> Value:
         if node not in self.values:
-            launch = self.launch("store", self.rows_of(node), CHECKED=False)
-            if incoming := self.resources.incoming.get(node):
-                Expressions(launch, set(), lambda _: incoming, self.resources.weights.constant).write({"input": node})
-                computed = set()
+            launch = self.launch("store", self.rows_of(node))
+            computed: set[Node] = set()
+            if host := self.resources.incoming.get(node):
+                launch.host.append((host, 4 * stride_of(node.width)))
+                Expressions(launch, computed, lambda _: host.address, self.resources.weights.constant).write(
+                    {"input": node}
+                )
             else:
                 computed = {node}.union(*(self.fusion.expression(each, recompute=False) for each in node.inputs))
                 self._write_expressions(launch, computed, {"input": node})
@@ -110,11 +116,20 @@ class Builder:
             self.over_rows(launch, node.width, has_norm(computed))
         return self.values[node]
 
-    def send(self, node: Node, address: int, *, checked: bool) -> None:
-        """Writes the node's rows to the host."""
-        launch = self.launch("store", self.rows_of(node), CHECKED=checked, OUTPUT_STRIDE=stride_of(node.width))
-        launch.write(output=address, alarm=self.resources.alarm)
-        self.over_rows(launch, node.width, self.feed(launch, whole_rows=True, input=node))
+    def send(self, node: Node, host: Region) -> None:
+        """Writes the node's rows to the host, and with the logits their peaks."""
+        resources, stride = self.resources, stride_of(node.width)
+        launch = self.launch(
+            "logits" if node is resources.logits else "store", self.rows_of(node), OUTPUT_STRIDE=stride
+        )
+        launch.write(output=host.address)
+        launch.host.append((host, 4 * stride))
+        norms = self.feed(launch, whole_rows=node is not resources.logits, input=node)
+        if node is resources.logits:
+            launch.define(PEAK_RUN=PEAK_RUN)
+            launch.write(peaks=resources.peaks.address, alarm=resources.alarm.address)
+            launch.host += [(resources.peaks, 4 * ceiling(node.width, PEAK_RUN)), (resources.alarm, 4)]
+        self.over_rows(launch, node.width, norms)
 
     def encoded(self, node: Node, vectors: Vectors, rows: Rows) -> Value:
         if (node, vectors, rows) not in self._encoded:

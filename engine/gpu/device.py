@@ -8,22 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pillion.engine import portable
-from pillion.engine.backend import Capacity, Progress
+from pillion.engine.backend import PEAK_RUN, Capacity, Progress
 from pillion.engine.batch import Batch
 from pillion.engine.device import Segment
 from pillion.engine.gpu.builder import Resources
 from pillion.engine.gpu.fusion import Fusion, Product
 from pillion.engine.gpu.lowering import lower
-from pillion.engine.gpu.program import FEW, ONE, SOME
+from pillion.engine.gpu.program import FEW, ONE, SOME, ceiling
 from pillion.engine.gpu.state import State
-from pillion.engine.gpu.steps import Plan, Recordings, Shape
+from pillion.engine.gpu.steps import Pace, Plan, Recordings, Shape
 from pillion.engine.gpu.tiers import Target, Tier
 from pillion.engine.gpu.weights import Weights
 from pillion.engine.graph import Embedding, Floats, Graph, Node
 from pillion.engine.state_layout import StateLayout
 from pillion.vk import commands
 from pillion.vk.errors import VulkanError, check
-from pillion.vk.gpu import Buffer, Gpu
+from pillion.vk.gpu import Buffer, Gpu, Region
 from pillion.vk.memory_types import Use
 from pillion.vk.pipelines import DiskCache, Pipelines
 from pillion.vk.transfer import Transfer
@@ -49,8 +49,11 @@ class GpuDevice:
         self._state = State(gpu, self._transfer, layout, capacity)
         self._pipelines = Pipelines(gpu, DiskCache(portable.cache_folder("shaders")))
         self._recorder = commands.Recorder(gpu)
-        self._recordings = Recordings(self._recorder)
-        self._host_addresses: dict[int, int] = {}
+        self._recordings = Recordings(self._recorder, self._state)
+        self._plans: dict[tuple[int, int], Plan] = {}
+        self._host_regions: dict[int, Region] = {}  # by their address on the host
+        runs = ceiling(graph.vocabulary_size, PEAK_RUN)
+        self._peaks = self.allocate_host(4 * capacity.batch_outputs * runs).view(np.float32).reshape(-1, runs)
         self._alarm = self.allocate_host(4).view(np.uint32)
         self._alarm[0] = 0
         self._running: tuple[float, float] | None = None  # a step's work, and when it began
@@ -63,7 +66,7 @@ class GpuDevice:
     def allocate_host(self, nbytes: int) -> NDArray[np.uint8]:
         """Memory that shaders reach directly and the CPU reads at full speed."""
         region = Buffer(self._gpu, nbytes, Use.HOST).region()
-        self._host_addresses[region.host.ctypes.data] = region.address
+        self._host_regions[region.host.ctypes.data] = region
         return region.host
 
     def lower(
@@ -72,19 +75,21 @@ class GpuDevice:
         self._batch, capacity = batch, self._capacity
         resources = self._gather_resources(Fusion(self._graph, stretches), exchange)
         self._token_limits, self._output_limits = _limits(capacity.batch_tokens), _limits(capacity.batch_outputs)
-        programs = {
+        self._programs = {
             (tokens, outputs): lower(resources, tokens, outputs)
             for tokens in self._token_limits
             for outputs in self._output_limits
             if outputs <= _limit_for(tokens, self._output_limits)
         }
-        shaders = [launch.shader for program in programs.values() for wave in program.waves for launch in wave]
-        self._pipelines.build(shaders, self._report_compiling)
-        self.fingerprint = self._pipelines.fingerprint()
-        self._workspace = Buffer(self._gpu, max(program.place_values() for program in programs.values()))
-        self._plans = {key: Plan(each, self._pipelines, self._workspace.address) for key, each in programs.items()}
+        self._workspace = Buffer(self._gpu, max(program.place_values() for program in self._programs.values()))
         self._submitters = [commands.make_submitter(self._gpu, self._recorder) for _ in stretches]
         return [Segment(*submitter.segment) for submitter in self._submitters]
+
+    def compile_all(self) -> str:
+        """Builds now what steps would otherwise stop to build, and returns a fingerprint of it and the driver."""
+        shaders = [shader for program in self._programs.values() for shader in program.shaders()]
+        self._pipelines.build(shaders, self._report_compiling)
+        return self._pipelines.fingerprint()
 
     def begin_step(self) -> None:
         batch = self._batch
@@ -92,12 +97,15 @@ class GpuDevice:
         longest = int(batch.positions[:tokens].max()) + 1
         depth = min(max(_SHALLOWEST, 1 << (longest - 1).bit_length()), self._capacity.context)
         self._shape = Shape(tokens, outputs, spans, depth)
-        self._plan = self._plans[_limit_for(tokens, self._token_limits), _limit_for(outputs, self._output_limits)]
+        limits = _limit_for(tokens, self._token_limits), _limit_for(outputs, self._output_limits)
+        if limits not in self._plans:
+            pace = Pace(self._target.slowest_rate)
+            self._plans[limits] = Plan(self._programs[limits], self._pipelines, self._workspace.address, pace)
+        self._plan = self._plans[limits]
         self._state.stage_tables(batch, tokens, spans, longest)
-        opening = self._state.copy_tables(tokens, spans, depth), commands.FULL_BARRIER
-        recording = self._recordings.get(self._plan, self._shape, opening)
-        for submitter, buffers in zip(self._submitters, recording.buffers, strict=True):
-            submitter.buffers = buffers
+        recording = self._recordings.get(self._plan, self._shape)
+        for submitter, buffers, ranges in zip(self._submitters, recording.buffers, recording.ranges, strict=True):
+            submitter.buffers, submitter.ranges = buffers, ranges
         self._running = recording.work, time.perf_counter()
 
     def end_step(self, status: int) -> None:
@@ -110,13 +118,14 @@ class GpuDevice:
             self._alarm[0] = 0
             raise VulkanError("its logits were not finite")
 
+    def peaks(self) -> Floats | None:
+        return self._peaks
+
     def profile(self) -> dict[str, float]:
         """Runs the batch of the last step again, and gives the seconds by the shaders of its waves.
 
         Recurrent state advances a second time, so the sequences are of no further use.
         """
-        self.begin_step()
-        self._recorder.run([self._state.copy_tables(self._shape.tokens, self._shape.spans, self._shape.depth)])
         waves = [
             [(launch.label, command) for launch in wave for command, _ in self._plan.dispatches(launch, self._shape)]
             for wave in self._plan.program.waves
@@ -134,13 +143,16 @@ class GpuDevice:
         self._state.slots.copy(source, target)
 
     def read_page(self, pool: int, page: int) -> NDArray[np.uint8]:
-        return self._state.pools[pool].read(page)
+        return self.read_pages(pool, [page])[0]
+
+    def read_pages(self, pool: int, pages: Sequence[int]) -> Sequence[NDArray[np.uint8]]:
+        return list(self._state.pools[pool].read(pages))
 
     def write_page(self, pool: int, page: int, data: NDArray[np.uint8]) -> None:
         self._state.pools[pool].write(page, data)
 
     def read_slot(self, slot: int) -> NDArray[np.uint8]:
-        return self._state.slots.read(slot)
+        return self._state.slots.read([slot]).reshape(-1)
 
     def write_slot(self, slot: int, data: NDArray[np.uint8]) -> None:
         self._state.slots.write(slot, data)
@@ -156,17 +168,18 @@ class GpuDevice:
             if isinstance(node, Product | Embedding)
         ]
         self._weights = Weights(self._gpu, self._transfer, stacks, self._progress)
-        addresses = {node: self._host_addresses[rows.ctypes.data] for node, rows in exchange.items()}
+        regions = {node: self._host_regions[rows.ctypes.data] for node, rows in exchange.items()}
         return Resources(
             self._target,
             fusion,
             self._layout,
             self._weights,
             batch=self._state.tables.address,
-            alarm=self._host_addresses[self._alarm.ctypes.data],
-            incoming={node: each for node, each in addresses.items() if node not in fusion.rewritten},
-            outgoing={fusion.rewritten[node]: each for node, each in addresses.items() if node in fusion.rewritten},
+            incoming={node: each for node, each in regions.items() if node not in fusion.rewritten},
+            outgoing={fusion.rewritten[node]: each for node, each in regions.items() if node in fusion.rewritten},
             logits=fusion.rewritten.get(self._graph.logits),
+            peaks=self._host_regions[self._peaks.ctypes.data],
+            alarm=self._host_regions[self._alarm.ctypes.data],
         )
 
     def _report_compiling(self, done: int, total: int) -> None:

@@ -36,6 +36,9 @@ class FallingBack:
     def forward(self, spans: Sequence[Span]) -> Floats:
         return self._change(lambda: self._backend.forward(spans))
 
+    def peaks(self) -> Floats | None:
+        return self._backend.peaks()
+
     def copy_page(self, pool: int, source: int, target: int) -> None:
         self._change(lambda: self._backend.copy_page(pool, source, target))
 
@@ -50,6 +53,9 @@ class FallingBack:
 
     def read_page(self, pool: int, page: int) -> NDArray[np.uint8]:
         return self._read(lambda: self._backend.read_page(pool, page))
+
+    def read_pages(self, pool: int, pages: Sequence[int]) -> Sequence[NDArray[np.uint8]]:
+        return self._read(lambda: self._backend.read_pages(pool, pages))
 
     def read_slot(self, slot: int) -> NDArray[np.uint8]:
         return self._read(lambda: self._backend.read_slot(slot))

@@ -28,6 +28,6 @@ def lower(resources: Resources, most_tokens: int, most_outputs: int) -> Program:
             if lowering := _LOWERINGS.get(type(node)):
                 lowering(builder, node)
             if node in resources.outgoing:
-                builder.send(node, resources.outgoing[node], checked=node is resources.logits)
+                builder.send(node, resources.outgoing[node])
         builder.program.end_segment()
     return builder.program

@@ -47,12 +47,10 @@ class Opener:
         for tier in tiers_of(adapter):
             try:
                 runner = self._open_fitting(adapter, tier)
+                if self._passes(runner):
+                    return FallingBack(runner, self.open_cpu, notes)
             except VulkanError as error:
-                raise SettingError(
-                    f"cannot run the model on vulkan:{adapter.index} ({adapter.name}): {error}"
-                ) from error
-            if self._passes(runner):
-                return FallingBack(runner, self.open_cpu, notes)
+                raise SettingError(f"cannot run the model on {adapter.name}: {error}") from error
             notes.append(f"{runner.name} failed its self-check")
             _log.warning("%s, so it is not used", notes[-1])
             runner.close()
@@ -94,7 +92,7 @@ class Opener:
     def _passes(self, runner: Runner) -> bool:
         """A pass is remembered for this driver and these shaders."""
         [device] = [each for each in runner.devices if isinstance(each, GpuDevice)]
-        passed = portable.cache_folder("shaders") / f"{device.fingerprint}.passed"
+        passed = portable.cache_folder("shaders") / f"{device.compile_all()}.passed"
         if not passed.exists():
             if self.progress:
                 self.progress("Checking the GPU against the CPU", 0, 1)

@@ -131,8 +131,10 @@ class _ProductLaunch:
             rows, items, sub_rows, sub_items = 32, 32, 16, 16
         elif adapter.subgroup_size < 32 or adapter.shared_bytes < 48 << 10:
             rows, items, sub_rows, sub_items = 64, 64, 32, 16
+        elif self._node.route:  # an expert gets few of the tokens
+            rows, items, sub_rows, sub_items = 64, 64, 32, 32
         else:
-            rows, items, sub_rows, sub_items = matrix_tile(self._node.route, self._height)
+            rows, items, sub_rows, sub_items = 128, 128, 32, 64
         threads = rows // sub_rows * (items // sub_items) * adapter.subgroup_size
         self._launch.define(THREADS=threads, TILE_ROWS=rows, SUB_ROWS=sub_rows, SUB_ITEMS=sub_items, STEP=2)
         self._launch.define(**self._target.matrix_constants)
@@ -153,10 +155,6 @@ class _ProductLaunch:
             builder.groupings[route, self._rows, tile_items] = groups, tiles
         groups, tiles = builder.groupings[route, self._rows, tile_items]
         self._launch.read(groups=groups, tiles=tiles)
-
-
-def matrix_tile(routed: object, height: int) -> tuple[int, int, int, int]:
-    return (128, 64, 32, 32) if routed else (128, 128, 32, 64)
 
 
 def _most_tiles(items: int, tile_items: int, experts: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from pillion.vk.gpu import aligned
+from pillion.vk.gpu import Region, aligned
 from pillion.vk.shader import Shader, shader_file
 
 ONE, FEW, SOME = 1, 4, 32
@@ -64,6 +64,7 @@ class Launch:
     parts: list[str] = field(default_factory=list)
     reads: list[Value] = field(default_factory=list)
     writes: list[Value] = field(default_factory=list)
+    host: list[tuple[Region, int]] = field(default_factory=list)  # mapped memory that it uses, with the bytes per row
 
     def define(self, **constants: int | float) -> None:
         self.constants |= constants
@@ -104,6 +105,9 @@ class Program:
         self.waves[wave].append(launch)
         for value in launch.writes:
             self._written[value] = max(wave, self._written.get(value, 0))
+
+    def shaders(self) -> list[Shader]:
+        return [launch.shader for wave in self.waves for launch in wave]
 
     def end_segment(self) -> None:
         self.segments.append(range(self._segment_start, len(self.waves)))

@@ -1,5 +1,6 @@
 """Pages and slots in the device's memory, and the tables that tell a step's shaders where they are."""
 
+from collections.abc import Sequence
 from threading import Lock
 
 import numpy as np
@@ -48,9 +49,9 @@ class Pool:
         if source != target and self._nbytes:
             self._transfer.run(commands.copy(self.region(source), self.region(target)))
 
-    def read(self, number: int) -> NDArray[np.uint8]:
-        data = np.empty(self._nbytes, np.uint8)
-        self._transfer.read(self.region(number), data)
+    def read(self, numbers: Sequence[int]) -> NDArray[np.uint8]:
+        data = np.empty((len(numbers), self._nbytes), np.uint8)
+        self._transfer.read([self.region(number) for number in numbers], data.reshape(-1))
         return data
 
     def write(self, number: int, data: NDArray[np.uint8]) -> None:
@@ -90,8 +91,8 @@ class State:
         for number, pool in enumerate(self.pools):
             addresses.reshape(pages, spans, pools)[:, :, number] = pool.addresses(batch.pages[number, :spans, :pages].T)
 
-    def copy_tables(self, tokens: int, spans: int, depth: int) -> commands.Command:
-        return commands.copy(self._staged.part(0, self._table_bytes(tokens, spans, depth)), self.tables)
+    def staged_tables(self, tokens: int, spans: int, depth: int) -> Region:
+        return self._staged.part(0, self._table_bytes(tokens, spans, depth))
 
     def _table_bytes(self, tokens: int, spans: int, depth: int) -> int:
         return 16 * tokens + spans * (32 + 8 * len(self.pools) * ceiling(depth, PAGE_TOKENS))

@@ -1,7 +1,8 @@
 """Turns a program into command buffers for a batch's shape, keeps them for reuse, and bounds how long each runs."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from math import ceil, log2
 from typing import NamedTuple
 
@@ -9,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pillion.engine.gpu.program import Counts, Launch, Program, Value
+from pillion.engine.gpu.state import State
 from pillion.vk import commands
 from pillion.vk.commands import Command, Recorder
+from pillion.vk.gpu import Region
 from pillion.vk.pipelines import Pipelines
 from pillion.vk.shader import Header
 
 SUBMIT_SECONDS = 0.2
 """Drivers reset a device whose submit runs for about two seconds, and the desktop stutters long before."""
-_SLOWEST_RATE = 2e10  # of work, assumed until one is measured
 _LAUNCH_WORK = 1e5
 _LONGEST_GRID = 65535
 _KEPT_RECORDINGS = 64
@@ -28,23 +30,27 @@ class Shape(NamedTuple):
     spans: int
     depth: int
 
+    def rows_for(self, launch: Launch) -> int:
+        return self.outputs if launch.rows.outputs_only else self.tokens
 
-class Recording(NamedTuple):
+
+@dataclass
+class Recording:
     buffers: list[NDArray[np.uint64]]  # for each segment
+    ranges: list[NDArray[np.uint64]]
     work: float
 
 
 class Pace:
-    """Learns how much work fits in one submit. It slows down at once, and speeds up by doubling."""
+    """Learns how much work fits in one submit."""
 
-    def __init__(self) -> None:
-        self.budget = self._fitting(_SLOWEST_RATE)
+    def __init__(self, assumed_rate: float) -> None:
+        self.budget = self._fitting(assumed_rate)
 
     def observe(self, work: float, seconds: float) -> None:
         fitting = self._fitting(work / seconds)
-        if fitting > self.budget:
-            self.budget = min(fitting, 8 * self.budget)
-        elif seconds > SUBMIT_SECONDS:  # the overhead of a short step says nothing of the rate
+        # A short step may be mostly overhead, so it is no reason to slow down.
+        if fitting > self.budget or seconds > SUBMIT_SECONDS:
             self.budget = fitting
 
     @staticmethod
@@ -56,8 +62,9 @@ class Pace:
 class Plan:
     """A program whose pipelines and addresses are settled."""
 
-    def __init__(self, program: Program, pipelines: Pipelines, workspace: int) -> None:
-        self.program, self.pace = program, Pace()
+    def __init__(self, program: Program, pipelines: Pipelines, workspace: int, pace: Pace) -> None:
+        self.program, self.pace = program, pace
+        pipelines.build(program.shaders())
         self._ready = {
             launch: (
                 pipelines[launch.shader],
@@ -69,8 +76,7 @@ class Plan:
 
     def dispatches(self, launch: Launch, shape: Shape) -> Iterator[tuple[Command, float]]:
         """With their work. A launch that exceeds a submit's budget, or the limit of a grid, is sliced."""
-        rows = shape.outputs if launch.rows.outputs_only else shape.tokens
-        if not rows:
+        if not (rows := shape.rows_for(launch)):
             return
         across, down, work, splits = launch.grid(Counts(rows, shape.spans, shape.depth))
         pipeline, arguments = self._ready[launch]
@@ -79,6 +85,14 @@ class Plan:
             count, header = min(step, down - first), Header(rows, shape.tokens, shape.spans, splits, first)
             command = commands.dispatch(pipeline, across, count, (*header.words(), *arguments))
             yield command, work * count / down + _LAUNCH_WORK
+
+    def host_memory(self, segment: range, shape: Shape) -> list[Region]:
+        return [
+            region.part(0, row_bytes * shape.rows_for(launch))
+            for wave in segment
+            for launch in self.program.waves[wave]
+            for region, row_bytes in launch.host
+        ]
 
     def submits(self, segment: range, shape: Shape) -> Iterator[tuple[list[Command], float]]:
         pending: list[Command] = []
@@ -97,24 +111,30 @@ class Plan:
 
 
 class Recordings:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, state: State) -> None:
+        self._recorder, self._state = recorder, state
         self._kept: OrderedDict[tuple[Shape, float], Recording] = OrderedDict()
 
-    def get(self, plan: Plan, shape: Shape, opening: Sequence[Command]) -> Recording:
-        """`opening` goes before the first segment's commands."""
+    def get(self, plan: Plan, shape: Shape) -> Recording:
         key = shape, plan.pace.budget
         if key not in self._kept:
             if len(self._kept) == _KEPT_RECORDINGS:
                 for buffer in np.concatenate(self._kept.popitem(last=False)[1].buffers).tolist():
                     self._recorder.recycle(buffer)
-            self._kept[key] = self._record(plan, shape, opening)
+            self._kept[key] = self._record(plan, shape)
         self._kept.move_to_end(key)
         return self._kept[key]
 
-    def _record(self, plan: Plan, shape: Shape, opening: Sequence[Command]) -> Recording:
-        segments = [list(plan.submits(segment, shape)) for segment in plan.program.segments]
-        segments[0][0][0][:0] = opening
-        buffers = [[self._recorder.record(each) for each, _ in submits if each] for submits in segments]
-        work = sum(work for submits in segments for _, work in submits)
-        return Recording([np.array(each, np.uint64) for each in buffers], work)
+    def _record(self, plan: Plan, shape: Shape) -> Recording:
+        staged = self._state.staged_tables(shape.tokens, shape.spans, shape.depth)
+        recording = Recording([], [], 0.0)
+        for number, segment in enumerate(plan.program.segments):
+            submits, host = list(plan.submits(segment, shape)), plan.host_memory(segment, shape)
+            if number == 0:
+                first_commands, _ = submits[0]
+                first_commands[:0] = commands.copy(staged, self._state.tables), commands.FULL_BARRIER
+                host.append(staged)
+            recording.buffers.append(np.array([self._recorder.record(each) for each, _ in submits if each], np.uint64))
+            recording.ranges.append(commands.mapped_ranges(host))
+            recording.work += sum(work for _, work in submits)
+        return recording

@@ -52,3 +52,8 @@ class Target:
     def workgroups(self) -> int:
         """About how many keep the device busy. Core Vulkan does not tell."""
         return 256 if self.adapter.kind == "discrete" else 32
+
+    @property
+    def slowest_rate(self) -> float:
+        """Multiply-adds a second that any device of its kind manages. It is assumed until a step has been timed."""
+        return 2e11 if self.adapter.kind == "discrete" else 2e10

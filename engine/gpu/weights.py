@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pillion.engine import portable
 from pillion.engine.backend import Progress
 from pillion.engine.tensor import Tensor
 from pillion.vk.gpu import Buffer, Gpu, Region, aligned
@@ -76,6 +77,9 @@ class Weights:
         for piece, region in zip(pieces, self._regions, strict=True):
             self._parts.setdefault(_identity(piece.stack), []).append(Part(piece.first, piece.size, region.address))
         self._upload(pieces, progress)
+        for stack in distinct:
+            for matrix in stack:
+                portable.drop_mapped_pages(matrix.data)
 
     def parts(self, stack: Stack) -> list[Part]:
         return self._parts[_identity(stack)]

@@ -1,5 +1,7 @@
 """Every format's generated shaders against the gguf package's decoder and float64 arithmetic."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from pillion.engine import graph as g
 from pillion.engine.backend import Capacity, Span
 from pillion.engine.gpu.tiers import Tier
 from pillion.quant.formats import FORMATS
-from tests.cpu.test_formats import TOKENS, awkward_columns, decode, floats, inputs, random_tensor
+from tests.support.tensors import KINDS, TOKENS, awkward_columns, decode, floats, inputs, random_tensor
 
 
 @pytest.fixture
@@ -34,11 +36,21 @@ def test_dequantise_equals_gguf(run, name):
     np.testing.assert_allclose(got, decode(table)[0], rtol=0 if name == "Q6_K" else 1e-6, atol=1e-37)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+# Kernels differ by a format's kind, so each kind meets every tier, and the tiers share out the other formats.
+CASES = [(name, tier) for name in KINDS for tier in Tier]
+CASES += zip([name for name in FORMATS if name not in KINDS], cycle(Tier))
+
+
+@pytest.mark.parametrize(("name", "tier"), CASES, indirect=["tier"])
 def test_products_agree_with_float64(run, name, tier):
     weight, x = random_tensor(name, 77, awkward_columns(name), largest=1e4), inputs(awkward_columns(name))
-    sizes = [TOKENS, 1, 3, 11]
-    for size, got in zip(
-        sizes, run(g.Linear(g.Embedding(floats(x)), weight), *map(range, sizes), tier=tier), strict=True
-    ):
+    sizes = [TOKENS, 1, 3, 11] if name == "Q6_K" else [TOKENS, 1]
+    results = run(g.Linear(g.Embedding(floats(x)), weight), *map(range, sizes), tier=tier)
+    for size, got in zip(sizes, results, strict=True):
         assert_product(got, x[:size], decode(weight)[0].astype(np.float64), tier)
+
+
+def test_a_tall_matrix_takes_several_rows_to_a_thread_and_several_passes(run):
+    weight, x = random_tensor("Q4_K", 20_001, 256, largest=1e4), inputs(256)
+    (got,) = run(g.Linear(g.Embedding(floats(x)), weight), [5], tier=Tier.INTEGER)
+    assert_product(got, x[5:6], decode(weight)[0].astype(np.float64), Tier.INTEGER)

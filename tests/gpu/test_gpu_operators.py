@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from pillion.engine import graph as g
+from pillion.engine.backend import PEAK_RUN, Span
 from pillion.engine.gpu.tiers import Tier
 from pillion.engine.state_layout import StateLayout
-from tests.cpu.test_formats import floats, random_tensor
 from tests.support.reference_backend import ReferenceBackend
 from tests.support.sequences import all_logits, capacity_for
+from tests.support.tensors import floats, random_tensor
 
 CHUNKS = [37, 1, 3, 9]  # one of each size class
 ROWS = 16  # tokens stay below the result's width, which stands in for the vocabulary
@@ -137,6 +138,13 @@ def test_tensors_larger_than_an_allocation(check, adapter):
     x = g.Embedding(floats(rng.standard_normal((ROWS, 4096))))
     x = g.Linear(g.Columns(x, 100, 512), random_tensor("F32", 128, 512, largest=1))
     check(experts(x, count=40), chunks=[2, 1], adapter=small)
+
+
+def test_peaks_are_the_largest_logits_of_each_run(open_backend):
+    graph = g.Graph(source(1301) + -9.0, 4096)
+    backend = open_backend(graph, capacity_for(StateLayout(graph), 3))
+    logits = backend.forward([Span([1, 2, 3], 0, (), outputs=3)])
+    np.testing.assert_array_equal(backend.peaks(), np.maximum.reduceat(logits, range(0, 1301, PEAK_RUN), axis=1))
 
 
 def test_convolution(check):

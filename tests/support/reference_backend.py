@@ -51,6 +51,9 @@ class ReferenceBackend:
         assert all(span.outputs <= len(span.tokens) for span in spans)
         return np.concatenate([self.run(span)[self.graph.logits][len(span.tokens) - span.outputs :] for span in spans])
 
+    def peaks(self):
+        return None
+
     def run(self, span):
         """Every node's result for one span, which shows where another backend first goes wrong."""
         if span.start == 0 and self.layout.slot_bytes:
@@ -146,6 +149,9 @@ class ReferenceBackend:
 
     def read_page(self, pool, page):
         return self.pools[pool][page]
+
+    def read_pages(self, pool, pages):
+        return [self.read_page(pool, page) for page in pages]
 
     def write_page(self, pool, page, data):
         self.pools[pool][page] = data

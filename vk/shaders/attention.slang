@@ -12,6 +12,17 @@ groupshared float4 scores[QUERIES][STEP / 4];
 groupshared float4 exchanged[THREADS];
 groupshared float largest[QUERIES], total[QUERIES], fading[QUERIES];
 
+// A tile of one token is found without a search, and its row without waiting for a load.
+static uint tile_number;
+
+Tile own_tile() {
+    if (TOKENS > 1) return find_tile(tile_number, TOKENS, OUTPUTS_ONLY);
+    Row row = batch_row(tile_number);
+    return { row.span, 0, 1, { 0, 1, row.position, 0, 0 } };
+}
+
+uint query_row(Tile tile, uint q) { return TOKENS > 1 ? tile.row(q / HEADS) : tile_number; }
+
 void compute_scores(Tile tile, uint stored_head, uint start, uint first, uint stop) {
     uint slice = thread() % SLICES, position = start + thread() / SLICES * 4;
     float4 sums[QUERIES] = {};
@@ -38,10 +49,7 @@ void compute_scores(Tile tile, uint stored_head, uint start, uint first, uint st
 void soften() {
     for (uint q = subgroup(); q < QUERIES; q += SUBGROUPS) {
         float before = largest[q], top = before, sum = 0;
-        for (uint quad = lane(); quad < STEP / 4; quad += SUBGROUP) {
-            float4 own = scores[q][quad];
-            top = max(top, max(max(own.x, own.y), max(own.z, own.w)));
-        }
+        for (uint quad = lane(); quad < STEP / 4; quad += SUBGROUP) top = max(top, largest_of(scores[q][quad]));
         top = lanes_max<SUBGROUP>(top);
         for (uint quad = lane(); quad < STEP / 4; quad += SUBGROUP) {
             float4 weights = select(scores[q][quad] == NO_SCORE, 0.0, exp(scores[q][quad] - top));
@@ -87,13 +95,14 @@ void write_result(float4 sum, uint row, uint head, uint split, uint q) {
 
 [numthreads(THREADS, 1, 1)]
 void main(uint3 workgroup: SV_GroupID) {
-    Tile tile = find_tile(workgroup.y + args.first, TOKENS, OUTPUTS_ONLY);
+    tile_number = workgroup.y + args.first;
+    Tile tile = own_tile();
     if (tile.count == 0) return;
     uint first_head = workgroup.x % (ALL_HEADS / HEADS) * HEADS, split = workgroup.x / (ALL_HEADS / HEADS);
     uint stored_head = first_head / (ALL_HEADS / STORED_HEADS);
     for (uint job = thread(); job < QUERIES * QUADS; job += THREADS) {
         uint q = job / QUADS, column = (first_head + q % HEADS) * HEAD_SIZE + job % QUADS * 4;
-        queries[q][job % QUADS] = read_input(tile.row(q / HEADS), column) * SCALE;
+        queries[q][job % QUADS] = read_input(query_row(tile, q), column) * SCALE;
     }
     if (thread() < QUERIES) {
         largest[thread()] = NO_SCORE;
@@ -119,7 +128,7 @@ void main(uint3 workgroup: SV_GroupID) {
         if (thread() < QUADS && q / HEADS < tile.count) {
             float4 sum = 0;
             UNROLLED (uint slice = 0; slice < VALUE_SLICES; slice++) sum += exchanged[slice * QUADS + thread()];
-            write_result(sum, tile.row(q / HEADS), first_head + q % HEADS, split, q);
+            write_result(sum, query_row(tile, q), first_head + q % HEADS, split, q);
         }
         sync();
     }

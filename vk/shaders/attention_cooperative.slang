@@ -36,7 +36,7 @@ Sum along_rows<bool MAXIMUM>(Sum matrix) {
             float4 next = asfloat(scratch[own_line(row) + quad]);
             all = MAXIMUM ? max(all, next) : all + next;
         }
-        fill_line(row, MAXIMUM ? max(max(all.x, all.y), max(all.z, all.w)) : sum_of(all), 0);
+        fill_line(row, MAXIMUM ? largest_of(all) : sum_of(all), 0);
     }
     return load_scratch();
 }

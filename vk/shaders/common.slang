@@ -49,6 +49,7 @@ float magnitude(float4 values) {
     return asfloat(min(max(max(bits.x, bits.y), max(bits.z, bits.w)), 0x7F800000));
 }
 
+float largest_of(float4 values) { return max(max(values.x, values.y), max(values.z, values.w)); }
 float sum_of(float4 values) { return (values.x + values.y) + (values.z + values.w); }
 
 // Over each run of COUNT lanes, a power of two up to SUBGROUP. Every lane gets the result.

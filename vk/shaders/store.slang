@@ -7,10 +7,6 @@ void main(uint3 workgroup: SV_GroupID) {
     [unroll(4)] for (uint offset = 4 * thread(); offset < CHUNK; offset += 4 * THREADS) {
         uint column = workgroup.x * CHUNK + offset;
         if (column >= WIDTH) break;
-        float4 values = read_input(row, column);
-        store_float4(args.output, (row * OUTPUT_STRIDE + column) / 4, values);
-#if CHECKED
-        if (isinf(magnitude(select(column + uint4(0, 1, 2, 3) < WIDTH, values, 0.0)))) store_uint(args.alarm, 0, 1);
-#endif
+        store_float4(args.output, (row * OUTPUT_STRIDE + column) / 4, read_input(row, column));
     }
 }
