@@ -6,6 +6,7 @@ import sys
 import typer
 
 from perf.accuracy import accuracy
+from perf.gpu import gpu
 from perf.serving import commands as serving
 from perf.startup import startup
 from perf.synthetic.command import synthetic
@@ -19,6 +20,7 @@ app.command("report")(serving.markdown)
 app.command("startup")(startup)
 for command in (tuning.kernels, tuning.attention, tuning.depth, tuning.profile):
     app.command()(command)
+app.command("gpu")(gpu)
 app.command("accuracy")(accuracy)
 app.command("synthetic")(synthetic)
 
