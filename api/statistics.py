@@ -29,8 +29,9 @@ def decode_pace(outcome: Outcome) -> Pace:
 
 def describe(outcome: Outcome) -> str:
     cached = f" ({outcome.cached_tokens} cached)" if outcome.cached_tokens else ""
+    guessed = f" ({outcome.accepted_tokens} of {outcome.drafted_tokens} guesses right)" * bool(outcome.drafted_tokens)
     cut = ", cut off at the token limit" if outcome.finish_reason == "length" else ""
     return (
         f"prompt: {outcome.prompt_tokens} tokens{cached}{prefill_pace(outcome)}; "
-        f"reply: {outcome.completion_tokens} tokens{decode_pace(outcome)}{cut}"
+        f"reply: {outcome.completion_tokens} tokens{guessed}{decode_pace(outcome)}{cut}"
     )

@@ -19,10 +19,12 @@ from pillion.engine.options import Conversation, Options
 from pillion.engine.recipes import build_graph
 from pillion.engine.reply import Reply
 from pillion.engine.scheduling.budget import Footprint, plan_memory
+from pillion.engine.scheduling.drafting import Drafter
 from pillion.engine.scheduling.job import Job
 from pillion.engine.scheduling.pacing import first_pacer
 from pillion.engine.scheduling.request import Stopwatch
 from pillion.engine.scheduling.scheduler import Scheduler
+from pillion.engine.scheduling.warming import map_weights
 from pillion.engine.scheduling.worker import Worker
 from pillion.engine.settings import Settings
 from pillion.engine.snapshots.automatic import Saver
@@ -75,15 +77,26 @@ class Engine:
 
         cache = PrefixCache(plan.pools, plan.slots, plan.capacity.batch_tokens, backend)
         pacer = first_pacer(graph, plan.capacity.batch_tokens, settings.parallel)
-        scheduler = Scheduler[Job](cache, plan.capacity, settings.parallel, pacer, self._is_numeric)
+        drafter = Drafter(self._codec.tokenizer.end_tokens, cache.is_recurrent) if settings.speculation else None
+        scheduler = Scheduler[Job](cache, plan.capacity, settings.parallel, pacer, drafter, self._is_numeric)
         self._worker = Worker(backend, scheduler, settings.queue)
         opened.callback(self._worker.stop)
 
         self._store = Store(settings, file.paths, layout, graph.vocabulary_size, choice.device, self._worker)
         opened.callback(self._store.close)
         self.snapshots = Snapshots(self._store, self._worker, self._snapshot_prompt, self.context)
-        if settings.auto_snapshots:
-            opened.callback(Saver(self._store, self._worker, settings).close)
+        self._saver = Saver(self._store, self._worker, settings) if settings.auto_snapshots else None
+        if self._saver:
+            opened.callback(self._saver.close)
+        self._mapped = list(file.tensors.values()) if choice.device == "cpu" else []  # a GPU reads its own copy
+        opened.callback(self._mapped.clear)
+
+    def warm_up(self) -> None:
+        """Does now what would slow the first requests down. A program that asks one question gains nothing by it."""
+        map_weights(self._mapped)
+        if self._saver:
+            self._saver.wait_for_preload()
+        self._worker.warm_up()
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Reply:
         """Answers a conversation. `options` are the other fields of `Conversation`, and those of `Options`."""

@@ -66,3 +66,5 @@ class Outcome:
     timings: Timings = field(default_factory=Timings)
     stop_string: str | None = None
     cache_miss: CacheMiss | None = None
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted

@@ -45,6 +45,7 @@ class Settings:
     queue: int = 64  # requests that may wait beyond those running
     device: str = "auto"
     cache_type: "CacheType" = "f16"
+    speculation: bool = True  # check guesses at a reply's next tokens beside each token
     chat_template: str | None = None  # Jinja source, in place of the file's
     state_dir: str | PathLike[str] | None = None
     auto_snapshots: bool = False

@@ -14,6 +14,8 @@ class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
     steps: int = 0
     pauses: int = 0
     checkpoints: int = 0

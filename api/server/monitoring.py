@@ -21,6 +21,8 @@ COUNTERS = {
     "prompt_tokens": "Prompt tokens received, cached ones included.",
     "cached_tokens": "Prompt tokens that were not computed again.",
     "completion_tokens": "Tokens generated.",
+    "drafted_tokens": "Guessed tokens that a step checked.",
+    "accepted_tokens": "Guessed tokens that were right.",
     "steps": "Passes over the weights.",
     "pauses": "Replies paused for lack of memory.",
     "checkpoints": "Checkpoints of recurrent or window state.",

@@ -101,6 +101,8 @@ def timings(outcome: Outcome) -> Json:
         "cache_n": outcome.cached_tokens,
         **_phase("prompt", outcome.prompt_tokens - outcome.cached_tokens, prefill_pace(outcome)),
         **_phase("predicted", outcome.completion_tokens, decode_pace(outcome)),
+        "draft_n": outcome.drafted_tokens,
+        "draft_n_accepted": outcome.accepted_tokens,
         "queue_ms": seconds.queue * 1000,
         "tokenise_ms": seconds.tokenise * 1000,
         "restore_ms": seconds.restore * 1000,

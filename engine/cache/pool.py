@@ -60,13 +60,14 @@ class Pool:
     def has_recycled(self) -> bool:
         return bool(self._recycled)
 
-    def touch_ahead(self, wanted: int) -> int | None:
+    def next_fresh(self, wanted: int) -> int | None:
         """A fresh unit for the caller to write to, if fewer than `wanted` are free and already written."""
-        if len(self._recycled) >= wanted or self._is_grown:
-            return None
+        return None if len(self._recycled) >= wanted or self._is_grown else self._touched
+
+    def note_written(self) -> None:
+        """The unit that `next_fresh` gave is ready for use."""
         self._recycled.insert(0, self._touched)
         self._touched += 1
-        return self._recycled[0]
 
     def take(self) -> int:
         """A free unit, pinned."""

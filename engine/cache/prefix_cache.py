@@ -15,6 +15,7 @@ from pillion.engine.cache.tree import Block, Lookup, Tree
 from pillion.engine.state_layout import PAGE_TOKENS
 
 _RANK = attrgetter("rank")
+_CHECKPOINTS_BEFORE_DRAFTS = 2
 
 
 class Copier(Protocol):
@@ -44,6 +45,7 @@ class Lease:
     promised: list[int]
     checkpoint: Checkpoint | None
     slot: int = -1
+    backup: int = -1  # a slot with the state at `position`, while a draft runs in `slot`
     reserved: int = 0
 
 
@@ -116,7 +118,8 @@ class PrefixCache:
 
     def reserve(self, lease: Lease, tokens: int) -> bool:
         """Promises the lease room for `tokens` in all, if there is that much."""
-        longest_span = min(self._batch_tokens, len(lease.tokens) - lease.position)
+        # A reply's step, with its draft, is shorter than a page.
+        longest_span = min(self._batch_tokens, max(len(lease.tokens) - lease.position, PAGE_TOKENS))
         needs = [
             max(pages_held(pool.size.window, tokens, longest_span), promised)
             for pool, promised in zip(self.pools, lease.promised, strict=True)
@@ -159,6 +162,22 @@ class PrefixCache:
             table[index] = block.page
             lease.path.append(block)
 
+    def back_up(self, lease: Lease) -> bool:
+        """Copies the recurrent state, for `settle` to go back to, unless that would evict a last few checkpoints."""
+        self._thin_out()
+        if self.slots.needs_eviction and len(self.checkpoints) <= _CHECKPOINTS_BEFORE_DRAFTS:
+            return False
+        lease.backup = self._take(self.slots)
+        self._copier.copy_slot(lease.slot, lease.backup)
+        return True
+
+    def settle(self, lease: Lease, rewind: bool) -> None:
+        """Keeps either the recurrent state or its backup."""
+        if rewind:
+            lease.slot, lease.backup = lease.backup, lease.slot
+        self.slots.unpin(lease.backup)
+        lease.backup = -1
+
     def checkpoint(self, lease: Lease, position: int, worth: Worth) -> None:
         """Lets others resume at `position`, which lies in the latest span, and at its end if the model is recurrent."""
         checkpoint = self._new_checkpoint(lease, position, worth)
@@ -178,6 +197,8 @@ class PrefixCache:
 
     def release(self, lease: Lease, intact: bool = True) -> None:
         """Ends the lease. Its slot becomes a checkpoint without a copy, unless a failure left the state in doubt."""
+        if lease.backup >= 0:
+            self.settle(lease, rewind=True)
         if intact and (checkpoint := self._new_checkpoint(lease, lease.position, Worth.NEXT_TURN)):
             self._keep(lease, checkpoint, lease.slot)
         self.slots.unpin(lease.slot)

@@ -27,11 +27,12 @@ class Job(Request):
     load: Callable[[Lease], Iterator[None]] | None = None  # fills a lease up to `stored`, a slice at a time
     names_snapshot: bool = False  # if it cannot be loaded at the start, the job fails
     keeps_state: bool = False  # once done, until it is cancelled
-    in_background: bool = False  # nobody asked for it: it takes no place in the queue, and computes no long prompt
 
     number: int = field(default_factory=_numbers.__next__, init=False)
     deltas: SimpleQueue[Delta | None] = field(default_factory=SimpleQueue, init=False)  # None comes last
     prompt_logprobs: list[Logprob] = field(default_factory=list, init=False)
+    drafted_tokens: int = field(default=0, init=False)
+    accepted_tokens: int = field(default=0, init=False)
     ended: Event = field(default_factory=Event, init=False)
     result: Outcome | PillionError | None = field(default=None, init=False)
 
@@ -41,16 +42,30 @@ class Job(Request):
         self.boundaries = tuple(each.position for each in within if each.kind in ("question", "reply"))
         self.turns = tuple(each.position for each in within if each.kind == "turn")
 
-    def take_logits(self, span: Span, logits: Floats) -> Delta | None:
-        """Scores the prompt if that was asked for, and samples a token if the span reached the end."""
+    def take_logits(self, span: Span, logits: Floats) -> Iterator[Delta]:
+        """Scores the prompt if that was asked for, and samples if the span reached the end.
+
+        A draft changes no sample. Where the sampled token is the drafted one, the next logits are already at hand.
+        """
         assert self.generation
         end = span.start + len(span.tokens)
         if self.is_scoring:
             following = self.tokens[span.start + 1 : end + 1]
             self.prompt_logprobs[span.start :] = map(self.generation.score, logits, following)
-        if not end == len(self.tokens) < self.max_length:
-            return None
-        delta = self.generation.step(logits[-1])
+        if end < len(self.tokens) or len(self.tokens) == self.max_length:
+            return
+        draft = span.tokens[len(self.tokens) - span.start :]
+        self.drafted_tokens += len(draft)
+        yield self._sample(logits[-len(draft) - 1])
+        for token, following in zip(draft, logits[len(logits) - len(draft) :], strict=True):
+            if token != self.tokens[-1] or self.finish_reason:
+                break
+            self.accepted_tokens += 1
+            yield self._sample(following)
+
+    def _sample(self, logits: Floats) -> Delta:
+        assert self.generation
+        delta = self.generation.step(logits)
         assert delta.token is not None
         self.tokens.append(delta.token)
         if self.stopwatch.activity != "decode":
@@ -69,10 +84,17 @@ class Job(Request):
             held_back = generation.finish(reason)
             if held_back.text or held_back.reasoning or held_back.tool_calls:
                 self.deltas.put(held_back)
-        stop_string = generation.stop_string if generation else None
-        completion = len(self.tokens) - self.prompt_tokens
-        timings = self.stopwatch.timings
-        return Outcome(reason, self.prompt_tokens, self.cached_tokens, completion, timings, stop_string, self.miss)
+        return Outcome(
+            finish_reason=reason,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.cached_tokens,
+            completion_tokens=len(self.tokens) - self.prompt_tokens,
+            timings=self.stopwatch.timings,
+            stop_string=generation.stop_string if generation else None,
+            cache_miss=self.miss,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
+        )
 
     def outcome(self) -> Outcome:
         """Waits for the end."""

@@ -9,6 +9,7 @@ from typing import Literal
 from pillion.engine.cache.checkpoints import Worth
 from pillion.engine.cache.prefix_cache import Lease
 from pillion.engine.events import CacheMiss, Timings
+from pillion.engine.scheduling.guessing import Guesser
 
 Activity = Literal["queue", "tokenise", "restore", "prefill", "checkpoint", "decode"]
 
@@ -40,6 +41,7 @@ class Request:
     boundaries: tuple[int, ...] = ()  # after the system prompt: where later prompts are likely to part from this one
     turns: tuple[int, ...] = ()  # where an edit of the history would
     stored: int = 0  # tokens that can be loaded from a snapshot
+    in_background: bool = False  # nobody asked for it: it waits for no seat, and computes no long prompt
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     prompt_tokens: int = field(init=False)
@@ -53,6 +55,8 @@ class Request:
     deadline: int = field(default=0, init=False)
     leader: Request | None = field(default=None, init=False)  # it is computing the first `shared` tokens of this one
     shared: int = field(default=0, init=False)
+    guesser: Guesser = field(default_factory=Guesser, init=False)
+    is_rewound: bool = field(default=False, init=False)  # a wrong draft sent its recurrent state back a few tokens
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
@@ -61,6 +65,22 @@ class Request:
     def computed(self) -> int:
         lease = self.lease
         return lease.position if lease else 0
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether its tokens go into steps in chunks: those of its prompt, or of its reply after a pause."""
+        return self.unread > 1 and not self.is_rewound
+
+    @property
+    def draft_room(self) -> int:
+        """How many tokens may be drafted. Each needs room for its state, and for the token sampled after it."""
+        if not (self.lease and self.has_started_reply):
+            return 0
+        return min(self.lease.reserved, self.max_length - 1) - len(self.tokens)
 
     @property
     def has_started_reply(self) -> bool:

@@ -4,7 +4,7 @@ Time is counted in tokens computed. A request is due some multiple of its own un
 one due first goes first. So short requests overtake long ones, but only for a bounded time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Generic, TypeVar
 
@@ -14,6 +14,7 @@ from pillion.engine.cache.misses import diverges, explain_miss, leaves_a_reply
 from pillion.engine.cache.prefix_cache import Match, PrefixCache
 from pillion.engine.cache.tree import common_length
 from pillion.engine.events import CacheMiss
+from pillion.engine.scheduling.drafting import MOST_REPLIES, Drafter
 from pillion.engine.scheduling.marks import before_stamp, plan_marks
 from pillion.engine.scheduling.pacing import Pacer, even_chunk
 from pillion.engine.scheduling.request import Request
@@ -28,19 +29,26 @@ _DEADLINE = attrgetter("deadline")
 
 
 class Scheduler(Generic[R]):
-    """A step is `admit`, `plan`, the forward pass, appending sampled tokens, `commit`, and `remove` for those done."""
+    """A step is `admit`, `plan`, the forward pass, `record`, appending sampled tokens, `commit` and `remove`."""
 
     def __init__(
-        self, cache: PrefixCache, capacity: Capacity, parallel: int, pacer: Pacer, is_numeric: Callable[[int], bool]
+        self,
+        cache: PrefixCache,
+        capacity: Capacity,
+        parallel: int,
+        pacer: Pacer,
+        drafter: Drafter | None,
+        is_numeric: Callable[[int], bool],
     ) -> None:
         self.cache = cache
         self.pacer = pacer
+        self.drafter = drafter
         self.waiting: list[R] = []
         self.running: list[R] = []
         self.seats = parallel  # fewer while memory holds requests back
         self.pauses = 0
         self.capacity = capacity
-        self._parallel = parallel
+        self.parallel = parallel
         self._is_numeric = is_numeric
         self._may_admit = False
 
@@ -58,10 +66,10 @@ class Scheduler(Generic[R]):
         admitted: list[R] = []
         if not self._may_admit:
             return admitted
-        self._may_admit, seats = False, self._parallel
+        self._may_admit, seats = False, self.parallel
         for request in sorted(self.waiting, key=_DEADLINE):
-            if len(self.running) == self._parallel:
-                break
+            if len(self.running) >= (self.capacity.batch_outputs if request.in_background else self.parallel):
+                continue
             if request.leader and request.leader.lease and request.leader.computed < request.shared:
                 continue
             match = self._match(request)
@@ -75,26 +83,42 @@ class Scheduler(Generic[R]):
         return admitted
 
     def plan(self) -> list[tuple[R, Span]]:
-        """One token of every reply, then chunks of the prompts that are due first."""
-        batch: list[tuple[R, Span]] = []
+        """One token of every reply, and either chunks of the prompts that are due first or drafts."""
+        replies: list[R] = []
         reading: list[R] = []
         for request in tuple(self.running):
             lease = request.lease
             assert lease
             if lease.position < request.stored:
                 continue
-            if len(request.tokens) - lease.position > 1:
+            if request.is_reading:
                 reading.append(request)
             elif lease.position < lease.reserved or self._extend(request):
-                batch.append((request, self._span(request, 1)))
+                replies.append(request)
+        drafts = {} if reading else self._drafts(replies)
+        batch = [(reply, self._span(reply, reply.unread, drafts.get(reply, ()))) for reply in replies]
         if reading:
             self._add_prompts(batch, reading)
         return batch
 
+    def record(self, batch: list[tuple[R, Span]], seconds: float) -> None:
+        """The step took this long."""
+        if chunks := [span for request, span in batch if request.is_reading]:
+            self.pacer.record(chunks, seconds)
+            if self.drafter:
+                self.drafter.costs.forget_plain_steps()
+        elif self.drafter and not any(request.is_rewound for request, _ in batch):
+            self.drafter.costs.record(len(batch), sum(len(span.tokens) for _, span in batch), seconds)
+
     def commit(self, request: R, position: int) -> None:
-        """The request's state has reached `position`."""
+        """The request's state has reached `position`, perhaps through drafted tokens that the reply did not take."""
         assert request.lease
-        self.cache.advance(request.lease, position)
+        taken = min(position, len(request.tokens) - request.has_started_reply)
+        request.is_rewound = taken < position and self.cache.is_recurrent
+        if request.lease.backup >= 0:
+            self.cache.settle(request.lease, request.is_rewound)
+        if not request.is_rewound:
+            self.cache.advance(request.lease, taken)
         if request.marks and min(request.marks) <= position:
             activity = request.stopwatch.activity
             request.stopwatch.switch("checkpoint")
@@ -175,7 +199,7 @@ class Scheduler(Generic[R]):
         if request.stored <= match.position:
             request.stored = 0
             request.stopwatch.switch("decode" if request.has_started_reply else "prefill")
-        request.marks = {}
+        request.marks, request.is_rewound = {}, False
         if not request.has_started_reply:
             self._note_match(request, match)
             if self.cache.needs_checkpoints:
@@ -204,9 +228,18 @@ class Scheduler(Generic[R]):
         self.requeue(request)
         return False
 
+    def _drafts(self, replies: list[R]) -> dict[Request, list[int]]:
+        if not self.drafter or not 0 < len(replies) <= MOST_REPLIES or any(reply.is_rewound for reply in replies):
+            return {}
+        drafts = self.drafter.draft({reply: reply.draft_room for reply in replies}, self.capacity.batch_outputs)
+        if self.cache.is_recurrent:
+            return {reply: draft for reply, draft in drafts.items() if reply.lease and self.cache.back_up(reply.lease)}
+        return drafts
+
     def _add_prompts(self, batch: list[tuple[R, Span]], reading: list[R]) -> None:
         streaming = len(batch)
-        allowance = self.pacer.allowance(streaming)
+        depth = max(request.computed for request in reading)
+        allowance = self.pacer.allowance(sum(len(span.tokens) for _, span in batch), depth)
         deadlines: dict[Request, int] = {request: request.deadline for request in reading}
         for follower in self.waiting:
             if follower.leader and follower.leader in deadlines:
@@ -226,10 +259,11 @@ class Scheduler(Generic[R]):
             allowance -= len(span.tokens)
             outputs -= max(span.outputs, 1)
 
-    def _span(self, request: R, count: int) -> Span:
+    def _span(self, request: R, count: int, draft: Sequence[int] = ()) -> Span:
         lease = request.lease
         assert lease
         start, end = lease.position, lease.position + count
-        self.cache.prepare(lease, start, end)
+        self.cache.prepare(lease, start, end + len(draft))
         outputs = count if request.is_scoring else int(end == len(request.tokens) < request.max_length)
-        return Span(request.tokens[start:end], start, lease.pages[: len(self.capacity.pages)], lease.slot, outputs)
+        pages = lease.pages[: len(self.capacity.pages)]
+        return Span([*request.tokens[start:end], *draft], start, pages, lease.slot, outputs + len(draft))

@@ -1,27 +1,79 @@
-"""Commits the memory that the next request will take, while nobody is waiting.
+"""Pays ahead of requests for whatever is slow the first time.
 
 The first write to fresh memory can cost twenty times a later one, which would dominate a short turn.
 """
 
-from collections.abc import Iterator
+import mmap
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from time import perf_counter
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pillion.engine.backend import StateStore
+from pillion.engine import portable
+from pillion.engine.backend import Backend, Span, StateStore
+from pillion.engine.cache.pool import Pool
 from pillion.engine.cache.prefix_cache import PrefixCache
+from pillion.engine.scheduling.job import Job
+from pillion.engine.scheduling.scheduler import Scheduler
+from pillion.engine.tensor import Tensor
 
-_SLOTS = 3  # a turn runs in one, and takes up to two checkpoints
-_PAGES = 32
-_MOST_PAGE_BYTES = 256 << 20
+RESERVE_BYTES = 224 << 20  # of pages and slots together
+_SLOT_BYTES = 192 << 20  # of those
+_SLOTS_PER_REQUEST = 2  # it runs in one, and takes a checkpoint
+_MORE_SLOTS = 6  # for a system prompt, and the intervals of a long one
+_PAGES = 64
+_SLICE_BYTES = 2 << 20
+_FIRST_CHUNK = 32
+
+Bytes = NDArray[np.uint8]
 
 
-def warm_up(cache: PrefixCache, state: StateStore) -> Iterator[None]:
-    """Yields after each page or slot, so that a request can cut it short."""
-    while cache.is_recurrent and (slot := cache.slots.touch_ahead(_SLOTS)) is not None:
-        state.write_slot(slot, np.zeros(cache.slots.size.unit_bytes, np.uint8))
-        yield
+def map_weights(tensors: Iterable[Tensor]) -> None:
+    """Reads a byte of each memory page. Experts are left on the disk unless all of them fit."""
+    tensors = list(tensors)
+    all_fit = sum(tensor.data.nbytes for tensor in tensors) < portable.available_memory()
+    for tensor in tensors:
+        if all_fit or tensor.experts == 1:
+            tensor.data.reshape(-1)[:: mmap.PAGESIZE].sum()
+
+
+def rehearse(scheduler: Scheduler[Job], backend: Backend) -> None:
+    """Reads two chunks of a made-up prompt and caches neither. That commits the workspace, and gives the pace."""
+    cache, capacity = scheduler.cache, scheduler.capacity
+    length = _FIRST_CHUNK
+    for _ in range(2):
+        tokens = [0] * min(length, capacity.context)
+        if not (lease := cache.acquire(tokens, len(tokens), cache.match(tokens, 0), len(tokens))):
+            return
+        cache.prepare(lease, 0, len(tokens))
+        span, started = Span(tokens, 0, lease.pages[: len(capacity.pages)], lease.slot), perf_counter()
+        backend.forward([span])
+        scheduler.pacer.record([span], perf_counter() - started)
+        cache.release(lease, intact=False)
+        length = scheduler.pacer.allowance(streaming=0, depth=0)
+
+
+def fill_reserve(cache: PrefixCache, state: StateStore, parallel: int) -> Iterator[None]:
+    """Commits the memory that the next requests will take. It yields often, and is to be dropped when one comes."""
+    slots = 0
+    if cache.is_recurrent:
+        slots = min(_SLOTS_PER_REQUEST * parallel + _MORE_SLOTS, _SLOT_BYTES // cache.slots.size.unit_bytes)
+        yield from _fill(cache.slots, slots, state.read_slot, state.write_slot)
+    left = RESERVE_BYTES - slots * cache.slots.size.unit_bytes
+    pages = min(_PAGES, left // max(1, sum(pool.size.unit_bytes for pool in cache.pools)))
     for number, pool in enumerate(cache.pools):
-        size = pool.size.unit_bytes
-        while size and (page := pool.touch_ahead(min(_PAGES, _MOST_PAGE_BYTES // size))) is not None:
-            state.write_page(number, page, np.zeros(size, np.uint8))
+        if pool.size.unit_bytes:
+            yield from _fill(pool, pages, partial(state.read_page, number), partial(state.write_page, number))
+
+
+def _fill(pool: Pool, wanted: int, read: Callable[[int], Bytes], write: Callable[[int, Bytes], None]) -> Iterator[None]:
+    while (unit := pool.next_fresh(wanted)) is not None:
+        # On the CPU this is the unit itself, so a request waits for one slice and the write has nothing to do.
+        memory = read(unit)
+        for start in range(0, memory.size, _SLICE_BYTES):
+            memory[start : start + _SLICE_BYTES : mmap.PAGESIZE] = 0
             yield
+        write(unit, memory)
+        pool.note_written()

@@ -10,15 +10,19 @@ from operator import add
 from queue import Empty, SimpleQueue
 from threading import Condition, Event, Thread
 from time import perf_counter
+from typing import TypeVar
 
 from pillion.engine.backend import Backend, Span
 from pillion.engine.errors import BusyError, ClosedError, GenerationError, PillionError, SnapshotError, StateLostError
 from pillion.engine.events import FinishReason, Outcome, Timings
+from pillion.engine.graph import Floats
 from pillion.engine.scheduling.job import Job
 from pillion.engine.scheduling.scheduler import Scheduler
-from pillion.engine.scheduling.warming import warm_up
+from pillion.engine.scheduling.warming import fill_reserve, rehearse
 from pillion.engine.state_layout import PAGE_TOKENS
 from pillion.engine.status import Totals
+
+Result = TypeVar("Result")
 
 _LONGEST_RETRY = 60
 _SETTLING_SECONDS = 0.05  # a program that asks one question has closed the engine by then
@@ -73,12 +77,11 @@ class Worker:
             self.cancel(job)
 
     def forget(self, tokens: list[int]) -> int:
-        forgotten: Future[int] = Future()
-        with self._lock:
-            if self._stopped:
-                return 0
-            self._inbox.put(lambda: forgotten.set_result(self.scheduler.cache.forget(tokens)))
-        return forgotten.result()
+        return self._call(lambda: self.scheduler.cache.forget(tokens)) or 0
+
+    def warm_up(self) -> None:
+        self._call(lambda: rehearse(self.scheduler, self.backend))
+        self._call(self._fill_reserve)
 
     def confirm_state(self, job: Job) -> None:
         """Raises unless what was just read of a completed job's state can be trusted."""
@@ -107,6 +110,23 @@ class Worker:
             self._inbox.put(lambda: self._cancel_each(self.scheduler.waiting + self.scheduler.running))
         self._thread.join()
 
+    def _call(self, action: Callable[[], Result]) -> Result | None:
+        """Runs `action` between two steps and waits for it. None if the engine has stopped, or lost its state in it."""
+        done: Future[Result | None] = Future()
+
+        def run() -> None:
+            result = None
+            try:
+                result = action()
+            finally:
+                done.set_result(result)
+
+        with self._lock:
+            if self._stopped:
+                return None
+            self._inbox.put(run)
+        return done.result()
+
     def _run(self) -> None:
         scheduler, inbox = self.scheduler, self._inbox
         while True:
@@ -120,10 +140,7 @@ class Worker:
                 elif inbox.empty():
                     return
             except StateLostError:
-                self._loading.clear()
-                for job in self._lent:
-                    job.lease = None
-                scheduler.start_over()
+                self._start_over()
             except Exception as error:
                 self._break_down(error)
 
@@ -131,10 +148,22 @@ class Worker:
         if self.totals.steps:
             with suppress(Empty):
                 return self._inbox.get(timeout=_SETTLING_SECONDS)
-            for _ in warm_up(self.scheduler.cache, self.backend):
-                if not self._inbox.empty():
-                    break
+            self._fill_reserve()
         return self._inbox.get()
+
+    def _fill_reserve(self) -> None:
+        try:
+            for _ in fill_reserve(self.scheduler.cache, self.backend, self.scheduler.parallel):
+                if not self._inbox.empty():
+                    return
+        except StateLostError:
+            self._start_over()  # but not another try: a backend recovers only when it is next asked to change
+
+    def _start_over(self) -> None:
+        self._loading.clear()
+        for job in self._lent:
+            job.lease = None
+        self.scheduler.start_over()
 
     def _step(self) -> None:
         for job in self.scheduler.admit():
@@ -148,8 +177,9 @@ class Worker:
                 self._finish(job, reason)
         if self._loading:
             self._load_some(next(iter(self._loading)))
+        started = perf_counter()  # backing up a recurrent state is part of what a draft costs
         if batch := self.scheduler.plan():
-            self._compute(batch)
+            self._compute(batch, started)
 
     def _load_some(self, job: Job) -> None:
         try:
@@ -170,11 +200,9 @@ class Worker:
             job.stored = 0
             self.scheduler.requeue(job, intact=False)
 
-    def _compute(self, batch: list[tuple[Job, Span]]) -> None:
-        spans = [span for _, span in batch]
-        started = perf_counter()
+    def _compute(self, batch: list[tuple[Job, Span]], started: float) -> None:
         try:
-            logits = self.backend.forward(spans)
+            logits = self.backend.forward([span for _, span in batch])
         except StateLostError:
             raise
         except Exception as error:
@@ -182,21 +210,8 @@ class Worker:
                 self._fail(job, error)
             return
         self.totals.steps += 1
-        if len(spans[-1].tokens) > 1:
-            prompt_tokens = sum(len(span.tokens) for span in spans if len(span.tokens) > 1)
-            self.scheduler.pacer.record(prompt_tokens, perf_counter() - started)
-
-        row, deltas = 0, []
-        for job, span in batch:
-            try:
-                if span.outputs and (delta := job.take_logits(span, logits[row : row + span.outputs])):
-                    deltas.append((job, delta))
-            except Exception as error:
-                self._fail(job, error)
-            row += span.outputs
-        # Readers wake only now: NumPy lets go of the GIL while sampling, and they would take it.
-        for job, delta in deltas:
-            job.deltas.put(delta)
+        self.scheduler.record(batch, perf_counter() - started)
+        self._sample(batch, logits)
         for job, span in batch:
             if job.lease:
                 end = span.start + len(span.tokens)
@@ -205,6 +220,21 @@ class Worker:
                     self.on_prompt_read(job)
                 if reason := job.finish_reason:
                     self._finish(job, reason)
+
+    def _sample(self, batch: list[tuple[Job, Span]], logits: Floats) -> None:
+        row, deltas, failures = 0, [], []
+        for job, span in batch:
+            try:
+                for delta in job.take_logits(span, logits[row : row + span.outputs]) if span.outputs else ():
+                    deltas.append((job, delta))
+            except Exception as error:
+                failures.append((job, error))
+            row += span.outputs
+        # Readers wake only now: NumPy lets go of the GIL while sampling, and they would take it.
+        for job, delta in deltas:
+            job.deltas.put(delta)
+        for job, failure in failures:
+            self._fail(job, failure)
 
     def _cancel(self, job: Job) -> None:
         if job in self._lent:
@@ -259,6 +289,8 @@ class Worker:
                 totals.prompt_tokens += job.prompt_tokens
                 totals.cached_tokens += job.cached_tokens
                 totals.completion_tokens += len(job.tokens) - job.prompt_tokens
+                totals.drafted_tokens += job.drafted_tokens
+                totals.accepted_tokens += job.accepted_tokens
                 totals.seconds = Timings(*map(add, astuple(totals.seconds), astuple(job.stopwatch.timings)))
             job.ended.set()
             job.deltas.put(None)

@@ -63,12 +63,18 @@ class Saver:
         self._needs_checkpoints = worker.scheduler.cache.needs_checkpoints
         self._pending: deque[Prefix] = deque(maxlen=_MOST_PENDING)
         self._woken, self._closing = Event(), Event()
+        self._preload: Job | None = None
         self._hashing = store.digest.start()
         if self._hashing.done() and not self._hashing.exception():
             self._preload_latest()
         self._thread = Thread(target=self._run, name="pillion-snapshots", daemon=True)
         self._thread.start()
         worker.on_prompt_read = self._offer
+
+    def wait_for_preload(self) -> None:
+        if self._preload:
+            with suppress(PillionError):
+                self._preload.outcome()
 
     def close(self) -> None:
         """Writes what is pending, unless the model is far from hashed."""
@@ -89,6 +95,7 @@ class Saver:
                 self._store.resume_best(job)
                 if job.stored:
                     self._worker.submit(job)
+                    self._preload = job
 
     def _offer(self, job: Job) -> None:
         if job.generation and not job.scope and (prefixes := valuable_prefixes(job, self._needs_checkpoints)):

@@ -14,9 +14,10 @@ from perf.load import program_name
 from perf.model import Model
 
 PILLION = (sys.executable, "-m", "pillion.api")
+# Greedy text after a made-up prompt repeats itself, so speculation would flatter decode. A variant can turn it on.
 PILLION_FLAGS = (
     "serve {model} --host {host} --port {port} --threads {threads} --parallel {slots} --context {context} "
-    "--state-dir {state}"
+    "--state-dir {state} --no-speculation"
 )
 # Both peers divide --ctx-size among the slots. Flash attention is on by default in both.
 LLAMA_FLAGS = (

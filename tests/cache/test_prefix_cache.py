@@ -1,8 +1,5 @@
-from unittest.mock import Mock
-
 import pytest
 
-from pillion.engine.scheduling.warming import warm_up
 from tests.support.simulation import KINDS, Simulation, text
 
 CHECKPOINTED = [kind for kind in KINDS if kind != "dense"]
@@ -185,21 +182,6 @@ def test_a_long_chat_recycles_the_slots_of_its_past_turns_but_keeps_one_every_51
         history = simulation.serve(history + text(turn, 20), reply=20, boundaries=(len(history) + 20,)).tokens
     assert len(simulation.model.slots) <= 8
     assert 1000 - 560 < simulation.serve(history[:1000] + text(50, 5)).cached_tokens <= 1000
-
-
-def test_warming_up_writes_only_to_free_memory_and_the_next_request_gets_it():
-    simulation = Simulation("hybrid")
-    first = simulation.serve(text(0, 100), reply=5)
-    used_pages, used_slots = set(simulation.model.pages[0]), set(simulation.model.slots)
-    state = Mock()
-    list(warm_up(simulation.cache, state))
-    pages = {call.args[1] for call in state.write_page.call_args_list}
-    slots = {call.args[0] for call in state.write_slot.call_args_list}
-    assert (len(pages - used_pages), len(slots - used_slots)) == (len(pages), len(slots)) == (32, 3)
-    assert list(warm_up(simulation.cache, state)) == []
-    simulation.serve(first.tokens + text(1, 1000))
-    assert set(simulation.model.pages[0]) <= used_pages | pages
-    assert set(simulation.model.slots) <= used_slots | slots
 
 
 def test_misses_are_explained():

@@ -1,11 +1,11 @@
-"""Seeded arrivals, cancels, failures and evictions in little memory. The model checks each state that it reads."""
+"""Seeded arrivals, drafts, cancels, failures and evictions in little memory. The model checks each state it reads."""
 
 import random
 
 import pytest
 
 from pillion.engine.scheduling import marks, scheduler
-from tests.support.simulation import KINDS, Simulation, continuation, text
+from tests.support.simulation import KINDS, Simulation, Soothsayer, continuation, text
 
 CONTEXT = 640
 
@@ -16,7 +16,7 @@ def random_request(rng, simulation, earlier):
     known = known[: rng.choice([len(known), rng.randint(0, len(known)), 64 * rng.randint(0, 6)])]
     prompt = (known + text(rng.randrange(6), rng.choice([1, 20, 200]))[: rng.randint(not known, 200)])[: CONTEXT - 1]
     system, question = sorted(rng.randint(0, len(prompt)) for _ in range(2))
-    return simulation.submit(
+    request = simulation.submit(
         prompt,
         min(rng.choice([0, 1, 5, 150]), CONTEXT - len(prompt)),
         priority=rng.choice([0, 0, 1]),
@@ -25,6 +25,9 @@ def random_request(rng, simulation, earlier):
         system_tokens=system,
         boundaries=(question,),
     )
+    lies = rng.choice([0, 0.1, 0.5])
+    request.guesser = Soothsayer(lambda _: rng.random() < lies)
+    return request
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -40,6 +43,7 @@ def test_no_page_leaks_and_no_request_sees_anothers_state(kind, seed, monkeypatc
         seats=rng.choice([1, 3, 12]),
         batch=rng.choice([48, 256]),
         cache_tokens=rng.choice([None, 256]),
+        speculation=seed % 3 > 0,
     )
     requests, dropped = [], set()
     for _ in range(250):

@@ -1,5 +1,6 @@
 import pytest
 
+from pillion.engine.backend import Span
 from pillion.engine.scheduling import scheduler
 from pillion.engine.scheduling.pacing import Pacer, even_chunk
 from tests.support.simulation import KINDS, Simulation, continuation, text
@@ -107,17 +108,50 @@ def test_scoring_a_prompt_computes_all_of_it_within_the_outputs_of_a_batch():
     assert simulation.computed[scored] == 100
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cached_prompt_can_be_saved_while_a_long_reply_holds_the_only_seat(kind):
+    simulation = Simulation(kind, parallel=1)
+    reply = simulation.submit(text(0, 100), reply=500, system_tokens=70)
+    while not reply.has_started_reply:
+        simulation.step()
+    simulation.submit(text(1, 10), reply=0)
+    saving = simulation.submit(text(0, 70), reply=0, in_background=True)
+    simulation.step()
+    assert simulation.finished == [saving]
+
+
+def chunk(tokens, start=0):
+    return [Span([0] * tokens, start, [])]
+
+
 def test_chunks_follow_the_measured_speed_between_their_bounds():
-    pacer = Pacer(most=512, efficient=64, alone_seconds=0.4, seconds_per_token=1.0)
-    assert (pacer.allowance(0), pacer.allowance(2)) == (64, 32)
-    pacer.record(100, 0.2)
-    assert (pacer.allowance(0), pacer.allowance(2)) == (192, 48)
-    pacer.record(2, 0.2)  # mostly the fixed cost of a step
-    assert pacer.allowance(0) == 192
-    pacer.record(500, 0.01)
-    assert (pacer.allowance(0), pacer.allowance(2)) == (512, 510)
+    pacer = Pacer(most=512, efficient=64, alone_seconds=0.4, seconds_per_token=0.01)
+    assert (pacer.allowance(0, 0), pacer.allowance(2, 0)) == (64, 32)
+    pacer.record(chunk(100), 0.2)
+    assert (pacer.allowance(0, 0), pacer.allowance(2, 0)) == (192, 48)
+    pacer.record(chunk(2), 0.2)  # mostly the fixed cost of a step
+    assert pacer.allowance(0, 0) == 192
+    pacer.record(chunk(500), 0.01)
+    assert (pacer.allowance(0, 0), pacer.allowance(2, 0)) == (512, 510)
 
 
-@pytest.mark.parametrize(("remaining", "chunk"), [(5, 5), (512, 512), (520, 272), (1024, 512), (1100, 368)])
-def test_a_prompt_is_cut_into_even_chunks(remaining, chunk):
-    assert even_chunk(remaining, 512) == chunk
+def test_a_slow_model_gets_chunks_that_are_less_than_efficient():
+    pacer = Pacer(most=512, efficient=512, alone_seconds=0.4, seconds_per_token=0.001)
+    assert pacer.allowance(0, 0) == 512
+    pacer.record(chunk(512), 8)
+    assert (pacer.allowance(0, 0), pacer.allowance(1, 0)) == (96, 16)
+    pacer.record(chunk(96), 1000)
+    assert pacer.allowance(0, 0) == 16
+
+
+def test_the_pace_of_a_shallow_prompt_is_not_taken_for_that_of_a_deep_one():
+    pacer = Pacer(most=512, efficient=64, alone_seconds=0.5, seconds_per_token=1.0, doubling_depth=4096)
+    pacer.record(chunk(512), 0.5)
+    assert (pacer.allowance(0, 0), pacer.allowance(0, 3 * 4096)) == (512, 128)
+    pacer.record(chunk(128, start=3 * 4096), 0.5)
+    assert pacer.allowance(0, 0) == 512
+
+
+@pytest.mark.parametrize(("remaining", "first"), [(5, 5), (512, 512), (520, 272), (1024, 512), (1100, 368)])
+def test_a_prompt_is_cut_into_even_chunks(remaining, first):
+    assert even_chunk(remaining, 512) == first

@@ -68,11 +68,11 @@ class Gate:
 @contextmanager
 def recorded_logits():
     """Maps the tokens of a prompt, or of a prompt and part of its reply, to the logits that followed them."""
-    record, take_logits = {}, Job.take_logits
+    record, sample = {}, Job._sample
 
-    def recording(job, span, logits):
-        record[tuple(job.tokens[: span.start + len(span.tokens)])] = logits[-1].tobytes()
-        return take_logits(job, span, logits)
+    def recording(job, logits):
+        record[tuple(job.tokens)] = logits.tobytes()
+        return sample(job, logits)
 
-    with mock.patch.object(Job, "take_logits", recording):
+    with mock.patch.object(Job, "_sample", recording):
         yield record

@@ -9,6 +9,7 @@ from itertools import accumulate
 from pillion.engine.backend import Capacity
 from pillion.engine.cache.pool import PoolSize, pages_for, pages_held
 from pillion.engine.cache.prefix_cache import PrefixCache
+from pillion.engine.scheduling.drafting import Drafter
 from pillion.engine.scheduling.pacing import Pacer
 from pillion.engine.scheduling.request import Request
 from pillion.engine.scheduling.scheduler import Scheduler
@@ -46,6 +47,20 @@ def text(seed, length):
     return [1000 + seed, *continuation([seed], length - 1)]
 
 
+class Soothsayer:
+    """A guesser that knows what the model will say, and lies at some positions."""
+
+    def __init__(self, lies_at):
+        self._lies_at = lies_at
+
+    def follow(self, tokens):
+        pass
+
+    def guesses(self, tokens):
+        for position, token in enumerate(continuation(tokens, 16), len(tokens)):
+            yield token + self._lies_at(position), 0.9
+
+
 class IntegerModel:
     def __init__(self, windows, recurrent):
         self.windows, self.recurrent = windows, recurrent
@@ -59,10 +74,10 @@ class IntegerModel:
         self.slots[target] = self.slots[source]
 
     def run(self, span, tokens):
-        """Checks all that the span would read, writes its state, and returns the next token."""
+        """Checks all that the span would read, writes its state, and returns the token after each of its outputs."""
         end = span.start + len(span.tokens)
-        assert list(span.tokens) == tokens[span.start : end]
-        expected = states(tokens[:end])
+        assert span.tokens[: len(tokens) - span.start] == tokens[span.start : end]
+        expected = states(tokens[: span.start] + span.tokens)
         for pages, table, window in zip(self.pages, span.pages, self.windows, strict=True):
             for position in range(max(0, span.start - window + 1) if window else 0, end):
                 number, offset = table[position // PAGE_TOKENS], position % PAGE_TOKENS
@@ -74,12 +89,21 @@ class IntegerModel:
         if self.recurrent:
             assert not span.start or self.slots[span.slot] == expected[span.start - 1]
             self.slots[span.slot] = expected[-1]
-        return token_from(expected[-1])
+        return [token_from(state) for state in expected[end - span.outputs :]]
 
 
 class Simulation:
     def __init__(
-        self, kind="dense", *, context=4096, tokens=65_536, seats=32, parallel=4, batch=256, cache_tokens=None
+        self,
+        kind="dense",
+        *,
+        context=4096,
+        tokens=65_536,
+        seats=32,
+        parallel=4,
+        batch=256,
+        cache_tokens=None,
+        speculation=False,
     ):
         """There are pages for `tokens` of full attention, and other state for `seats` sequences or checkpoints."""
         windows, recurrent = KINDS[kind]
@@ -92,9 +116,11 @@ class Simulation:
         self.cache = PrefixCache(pools, PoolSize(seats, int(recurrent), seats), batch, self.model)
         self.capacity = Capacity(batch, max(parallel, 8), context, tuple(pool.count for pool in pools), seats)
         pacer = Pacer(most=batch, efficient=64, alone_seconds=1.0, seconds_per_token=1 / 512)
-        self.scheduler = Scheduler(self.cache, self.capacity, parallel, pacer, DIGITS.__contains__)
+        drafter = Drafter(set(), recurrent) if speculation else None
+        self.scheduler = Scheduler(self.cache, self.capacity, parallel, pacer, drafter, DIGITS.__contains__)
         self.computed = Counter()
         self.finished = []
+        self.steps = 0
 
     def submit(self, prompt, reply=1, **fields):
         request = Request(tokens=list(prompt), max_length=len(prompt) + reply, **fields)
@@ -106,12 +132,17 @@ class Simulation:
         for request in self.scheduler.admit():
             self._finish_if_done(request)
         batch = self.scheduler.plan()
+        self.steps += 1
         assert sum(len(span.tokens) for _, span in batch) <= self.capacity.batch_tokens
         assert max(len(batch), sum(span.outputs for _, span in batch)) <= self.capacity.batch_outputs
         for request, span in batch:
-            token, end = self.model.run(span, request.tokens), span.start + len(span.tokens)
-            if span.outputs and end == len(request.tokens) < request.max_length:
-                request.tokens.append(token)
+            predicted, end = self.model.run(span, request.tokens), span.start + len(span.tokens)
+            if span.outputs and end >= len(request.tokens) < request.max_length:
+                draft = span.tokens[len(request.tokens) - span.start :]
+                for token, guess in zip(predicted[-len(draft) - 1 :], [*draft, None], strict=True):
+                    request.tokens.append(token)
+                    if token != guess:
+                        break
             self.computed[request] += len(span.tokens)
         for request, span in batch:
             self.scheduler.commit(request, span.start + len(span.tokens))
