@@ -9,6 +9,7 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from pillion.engine.text.messages import Message
+from pillion.engine.text.spellings import SHIELD
 from pillion.engine.text.syntax.call_writer import to_json
 from pillion.engine.text.traits import Traits
 
@@ -22,6 +23,7 @@ To call one, write its name and arguments as JSON between tags, and then wait fo
 <tool_call>
 {"name": "function_name", "arguments": {"argument_name": "value"}}
 </tool_call>"""
+_SCHEMA_KEYWORDS = ("description", "type", "properties", "required", "nullable")
 
 
 def adapt(messages: list[Message], definitions: Sequence[dict[str, Any]], traits: Traits) -> list[Message]:
@@ -30,6 +32,7 @@ def adapt(messages: list[Message], definitions: Sequence[dict[str, Any]], traits
     if definitions and not traits.tools:
         system.append(_TOOL_INSTRUCTIONS.replace("TOOLS", "\n".join(map(to_json, definitions))))
     head = [{"role": "system", "content": _joined(system)}] if system else []
+    rest = list(_results_after_their_calls(rest, traits))
     if traits.earlier_calls and not traits.parallel_calls:
         rest = list(_one_call_a_turn(rest))
     if not traits.any_call_id:
@@ -49,12 +52,55 @@ def adapt(messages: list[Message], definitions: Sequence[dict[str, Any]], traits
     return head + rest
 
 
+def adapt_tools(definitions: list[dict[str, Any]], traits: Traits) -> list[dict[str, Any]]:
+    if not traits.tools:
+        return []
+    return definitions if traits.any_parameter_name else list(map(_with_disguised_names, definitions))
+
+
+def _with_disguised_names(value: Any, holds_parameters: bool = False) -> Any:
+    """Gemma 4's template skips a parameter that is named like a keyword. A shield hides that, and is not encoded."""
+    if not isinstance(value, dict):
+        return value
+    disguised = {}
+    for key, item in value.items():
+        name = key + SHIELD if holds_parameters and key in _SCHEMA_KEYWORDS else key
+        disguised[name] = _with_disguised_names(item, holds_parameters=key == "properties" and not holds_parameters)
+    return disguised
+
+
 def _joined(texts: Sequence[str]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
 def _merged(messages: Sequence[Message], into: Message) -> Message:
     return {**into, "content": _joined([message["content"] for message in messages])}
+
+
+def _results_after_their_calls(messages: list[Message], traits: Traits) -> Iterator[Message]:
+    """Clients send results as they finish, or trim away the call, but most templates pair the two by position."""
+    calls: list[Message] = []
+    for spoken, group in groupby(messages, key=lambda message: message["role"] in ("user", "assistant")):
+        run = list(group)
+        if spoken:
+            calls = run[-1].get("tool_calls", [])
+            yield from run
+        elif calls:
+            yield from _in_order_of(calls, [message for message in run if message["role"] == "tool"])
+            yield from (message for message in run if message["role"] == "system")
+        else:
+            yield from run if traits.results_without_calls else _results_as_user_text(run)
+
+
+def _in_order_of(calls: list[Message], results: list[Message]) -> list[Message]:
+    """A result whose id fits no call answers the call at its own position."""
+    places = {call["id"]: place for place, call in enumerate(calls)}
+    paired = []
+    for place, result in enumerate(results):
+        call = calls[min(place, len(calls) - 1)]
+        link = {} if result["tool_call_id"] in places else {"tool_call_id": call["id"]}
+        paired.append({"name": call["function"]["name"], **result, **link})
+    return sorted(paired, key=lambda result: places[result["tool_call_id"]])
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pillion.engine.errors import RequestError
 from pillion.engine.options import Conversation
-from pillion.engine.text.adapt import adapt
+from pillion.engine.text.adapt import adapt, adapt_tools
 from pillion.engine.text.default_templates import CHATML_END
 from pillion.engine.text.messages import Chat, Message, read_conversation
 from pillion.engine.text.prompt import BoundaryKind, Prompt, encode_prompt
@@ -121,7 +121,7 @@ class ChatFormat:
     def _render_chat(self, chat: Chat, messages: list[Message], reply_header: bool) -> str:
         traits = self.traits
         switches = {} if chat.thinking is None else {"enable_thinking": chat.thinking, "thinking": chat.thinking}
-        messages, tools = adapt(messages, chat.definitions, traits), chat.definitions if traits.tools else []
+        messages, tools = adapt(messages, chat.definitions, traits), adapt_tools(chat.definitions, traits)
         return self._render(messages, tools, reply_header, chat.template_arguments | switches)
 
     def _render(

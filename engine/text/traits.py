@@ -19,7 +19,8 @@ _SYSTEM, _QUESTION, _ANSWER, _AGAIN, _RESULT = (
     for number, role in enumerate(("system", "user", "assistant", "user", "tool"))
 )
 _TOOL_NAME, _ARGUMENT = "probe_tool", "ProbeArgument"
-_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_PROPERTIES = {"x": {"type": "string", "description": "x"}, "type": {"type": "string", "description": "ProbeKind"}}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": _TOOL_NAME, "description": "x", "parameters": _PARAMETERS}}]
 
 
@@ -33,9 +34,11 @@ class Traits:
     system_without_question: bool  # also when the last message is not the user's
     repeated_roles: bool
     tools: bool
+    any_parameter_name: bool
     earlier_calls: bool
     parallel_calls: bool
     results: bool
+    results_without_calls: bool
     any_call_id: bool
     # What precedes each of the assistant's turns, up to any reasoning opener.
     header: str
@@ -67,7 +70,8 @@ def find_traits(source: str, render: Render) -> Traits:
 
     reasoning, calls = reasoning_syntax(source), call_syntax(source)
     loop = tool_loop("call00001")
-    tools = calls is not None and _TOOL_NAME in attempt([_QUESTION], tools=True)
+    offer = attempt([_QUESTION], tools=True)
+    tools = calls is not None and _TOOL_NAME in offer
     if calls is None or not tools or (_ARGUMENT not in loop and calls.write is None):
         calls, tools, loop = HERMES, False, ""
 
@@ -92,9 +96,11 @@ def find_traits(source: str, render: Render) -> Traits:
         system_without_question=keeps(_SYSTEM, _QUESTION, _ANSWER),
         repeated_roles=keeps(_QUESTION, _AGAIN),
         tools=tools,
+        any_parameter_name=_PROPERTIES["type"]["description"] in offer,
         earlier_calls=_ARGUMENT in loop,
         parallel_calls=tool_loop("call00001", "call00002").count(_ARGUMENT) == 2,
         results=_RESULT["content"] in loop,
+        results_without_calls=keeps(_QUESTION, {**_RESULT, "tool_call_id": "call00001"}),
         any_call_id=bool(tool_loop("call_with_a_longer_id")),
         header=header,
         header_after_result=_RESULT["content"] not in loop or header in loop.partition(_RESULT["content"])[2],

@@ -110,6 +110,30 @@ def test_a_tool_loop_is_shown_whole_and_in_order(codec_of, name):
 
 
 @every_model
+def test_results_are_paired_with_their_calls_however_they_come(codec_of, name):
+    codec, (call, snow, sun), reminder = codec_of(name), LOOP, said("system", "Remember.")
+    expected = render(codec, [*CHAT, *LOOP, reminder], tools=TOOLS).text
+    unlinked = [said("tool", "Snow"), said("tool", "Sun", tool_call_id="other")]
+    for results in ([sun, snow, reminder], [reminder, snow, sun], [*unlinked, reminder]):
+        assert render(codec, [*CHAT, call, *results], tools=TOOLS).text == expected
+
+
+@every_model
+def test_a_result_whose_call_was_trimmed_away_is_still_shown(codec_of, name):
+    assert "Snow" in render(codec_of(name), [CHAT[0], LOOP[1], *CHAT[2:]], tools=TOOLS).text
+
+
+@every_model
+def test_a_parameter_may_be_named_like_a_keyword(codec_of, name):
+    def prompt(key):
+        inner = {"type": "object", "properties": {key: {"type": "string", "description": "Why."}}}
+        return render(codec_of(name), CHAT, tools=[tool("f", {"properties": {key: inner}, "required": [key]})])
+
+    expected = prompt("purpose").text.replace("purpose", "description")
+    assert prompt("description").tokens == codec_of(name).tokenizer.encode(expected)
+
+
+@every_model
 def test_content_may_be_a_list_or_missing(codec_of, name):
     listed = [said(each["role"], [{"type": "text", "text": each["content"]}]) for each in CHAT]
     given, plain = [*listed, {**LOOP[0], "content": None}, *LOOP[1:]], [*CHAT, *LOOP]
