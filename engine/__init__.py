@@ -20,7 +20,7 @@ from pillion.engine.errors import (
     SnapshotSpaceError,
 )
 from pillion.engine.events import CacheMiss, Delta, FinishReason, Logprob, Outcome, Timings, ToolCallDelta
-from pillion.engine.options import Constraint, Conversation, Options
+from pillion.engine.options import OPTION_RANGES, Constraint, Conversation, Options
 from pillion.engine.settings import Settings, format_size, parse_size
 from pillion.engine.status import MemoryUse, RequestStatus, Status, Totals
 
@@ -40,6 +40,7 @@ _LAZY = {
 }
 
 __all__ = [
+    "OPTION_RANGES",
     "BusyError", "CacheMiss", "ClosedError", "Constraint", "ContextOverflowError", "Conversation", "Delta", "Engine",
     "FinishReason", "GenerationError", "Logprob", "MemoryUse", "ModelError", "ModelSummary", "Options", "Outcome",
     "PillionError", "Progress", "Reply", "RequestError", "RequestStatus", "SettingError", "Settings", "SnapshotError",

@@ -4,6 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+LARGEST = 2**63 - 1
+# The lowest and highest value of each number in `Options`.
+OPTION_RANGES: Mapping[str, tuple[float, float]] = {
+    "max_tokens": (0, LARGEST),
+    "temperature": (0, 100),
+    "top_k": (-1, LARGEST),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repeat_penalty": (0.01, 100),
+    "repeat_last_n": (-1, LARGEST),
+    "presence_penalty": (-100, 100),
+    "frequency_penalty": (-100, 100),
+    "seed": (-LARGEST - 1, 2**64 - 1),
+    "logprobs": (0, 100),
+    "priority": (-LARGEST - 1, LARGEST),
+}
+
 
 @dataclass(frozen=True)
 class Constraint:

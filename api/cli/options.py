@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
-from click import BadParameter, Choice, Context, File, FloatRange, IntRange, Option, Parameter
+from click import BadParameter, Choice, Context, File, IntRange, Option, Parameter
 
 from pillion.api.cli.terminal import progress_display
-from pillion.engine import Conversation, Options, Settings
+from pillion.engine import OPTION_RANGES, Conversation, Options, Settings
 
 if TYPE_CHECKING:
     from pillion.engine import Engine
@@ -30,8 +30,24 @@ def unset_at(sentinel: int) -> Callable[[Context, Parameter, int | None], int | 
     return lambda context, option, value: None if value == sentinel else value
 
 
+def _sampling(*flags: str, meaning: str) -> Option:
+    """Checked here, since under `serve` a bad default would fail every request and not the start."""
+    name = flags[0].removeprefix("--").replace("-", "_")
+    lowest, highest = OPTION_RANGES[name]
+
+    def checked(context: Context, option: Parameter, value: float) -> float:
+        if not lowest <= value <= highest:
+            raise BadParameter(f"it must be at least {lowest}" if value < lowest else f"it must be at most {highest}")
+        return value
+
+    return Option(flags, default=getattr(Options, name), callback=checked, help=meaning)
+
+
 def _file_text(context: Context, option: Parameter, file: TextIO | None) -> str | None:
-    return file.read() if file else None
+    try:
+        return file.read() if file else None
+    except UnicodeDecodeError:
+        raise BadParameter("the file is not UTF-8 text") from None
 
 
 def _switch(context: Context, option: Parameter, value: str) -> bool | None:
@@ -50,7 +66,7 @@ def _json_object(context: Context, option: Parameter, text: str | None) -> dict[
 
 JSON = Option(["as_json", "--json"], is_flag=True, envvar="PILLION_JSON", help="Print JSON.")
 CACHE_TYPE = Option(
-    ["--cache-type", "-ctk"],
+    ["--cache-type", "--cache-type-k", "-ctk"],
     type=Choice(["f16", "q8_0"]),
     default=Settings.cache_type,
     help="The KV cache's precision.",
@@ -66,9 +82,10 @@ ENGINE = (
     Option(["--memory"], metavar="SIZE", help="One budget for weights, cache and workspace, such as 8g."),
     Option(["--device"], metavar="auto|cpu|vulkan[:N]", default=Settings.device, help="Where the model runs."),
     CACHE_TYPE,
+    Option(["--speculation/--no-speculation"], default=Settings.speculation, help="Guess ahead; the text is the same."),
     Option(
         ["chat_template", "--chat-template-file"],
-        type=File(encoding="utf-8-sig", errors="replace"),
+        type=File(encoding="utf-8-sig"),
         envvar="PILLION_CHAT_TEMPLATE_FILE",
         callback=_file_text,
         help="A Jinja chat template, in place of the model's.",
@@ -76,39 +93,23 @@ ENGINE = (
 )
 REPLIES = (
     Option(
-        ["--max-tokens", "--n-predict", "-n"],
+        ["--max-tokens", "--n-predict", "--predict", "-n"],
         type=IntRange(-1),
         metavar="TOKENS",
         callback=unset_at(-1),
         help="The longest reply.",
     ),
+    _sampling("--temperature", "--temp", meaning="0 always takes the likeliest token."),
+    _sampling("--top-k", meaning="Sample from this many tokens; 0 is all."),
+    _sampling("--top-p", meaning="Sample from this much probability."),
+    _sampling("--min-p", meaning="Skip tokens below this share of the likeliest."),
+    _sampling("--repeat-penalty", meaning="Above 1 discourages recent tokens."),
+    _sampling("--presence-penalty", meaning="Above 0 discourages recent tokens."),
+    _sampling("--frequency-penalty", meaning="Above 0 discourages recent tokens, for each use."),
+    _sampling("--repeat-last-n", meaning="How many tokens count as recent; -1 is all."),
+    Option(["--seed", "-s"], type=int, callback=unset_at(-1), help="Makes sampling repeatable."),
     Option(
-        ["--temperature", "--temp"],
-        type=FloatRange(0),
-        metavar="FLOAT",
-        default=Options.temperature,
-        help="0 always takes the likeliest token.",
-    ),
-    Option(["--top-k"], default=Options.top_k, help="Sample from this many tokens; 0 is all."),
-    Option(
-        ["--top-p"],
-        type=FloatRange(0, 1),
-        metavar="FLOAT",
-        default=Options.top_p,
-        help="Sample from this much probability.",
-    ),
-    Option(
-        ["--min-p"],
-        type=FloatRange(0, 1),
-        metavar="FLOAT",
-        default=Options.min_p,
-        help="Skip tokens below this share of the likeliest.",
-    ),
-    Option(["--repeat-penalty"], default=Options.repeat_penalty, help="Above 1 discourages recent tokens."),
-    Option(["--presence-penalty"], default=Options.presence_penalty, help="Above 0 discourages tokens already used."),
-    Option(["--seed"], type=int, callback=unset_at(-1), help="Makes sampling repeatable."),
-    Option(
-        ["--thinking", "--reasoning"],
+        ["--thinking", "--reasoning", "-rea"],
         type=Choice(["auto", "on", "off"]),
         default="auto",
         callback=_switch,

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -91,13 +92,18 @@ def _question(prompt: str | None) -> str:
 
 def _chat(session: Session) -> None:
     with contextlib.suppress(ImportError):  # Windows has no such module, and its console edits lines by itself
-        import readline  # noqa: F401
+        import readline
+
+        if "libedit" not in str(readline.__doc__):  # macOS's stand-in has no such setting
+            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one question, not one each
     opening = session.conversation
     show_aside(f"{session.engine.name}: {CHAT_HELP}\n")
     while (question := _read_question()) != "/exit":
         try:
             if question == "/clear":
                 session.conversation = opening
+            elif re.fullmatch(r"/[a-z?]+", question):
+                show_aside(CHAT_HELP + "\n")
             elif question:
                 session.ask(question)
         except KeyboardInterrupt:

@@ -1,11 +1,13 @@
 """`pillion serve`: the HTTP server's options and its life, from binding the port to draining."""
 
 import logging
+import re
 import secrets
 import signal
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,7 +15,7 @@ from click import Option
 
 from pillion.api.cli.options import ENGINE, REPLIES, from_flags, load_engine, unset_at
 from pillion.api.cli.terminal import note
-from pillion.engine import Conversation, Options, Settings
+from pillion.engine import Conversation, Options, PillionError, Settings
 
 if TYPE_CHECKING:
     from pillion.engine import Engine
@@ -22,11 +24,20 @@ DRAIN_SECONDS = 30
 MAX_QUEUE = 1024  # each waiting request holds a thread
 
 SERVING = (
-    Option(["--model", "-m", "--hf-repo", "-hf"], metavar="MODEL", help="MODEL, as an option."),
+    Option(["--model", "-m", "--hf-repo", "-hf", "-hfr"], metavar="MODEL", help="MODEL, as an option."),
+    Option(["--hf-file", "-hff"], hidden=True),
     Option(["--alias", "-a"], help="The model's name in replies."),
     Option(["--host"], default="127.0.0.1", help="The address to listen on. Any but loopback needs a key."),
     Option(["--port"], type=click.IntRange(0, 65535), default=8080, metavar="PORT", help="0 picks a free one."),
-    Option(["--api-key"], metavar="KEY", help="The key that clients must send, or several with commas between."),
+    Option(
+        ["--api-key"],
+        metavar="KEY",
+        envvar=[
+            "PILLION_API_KEY",
+            "LLAMA_API_KEY",
+        ],  # a server that had a key must not lose it by the change of command
+        help="The key that clients must send, or several with commas between.",
+    ),
     Option(["--allow-host"], metavar="NAME", multiple=True, help="Another name that clients call this server by."),
     Option(["--allow-origin"], metavar="ORIGIN", multiple=True, help="A web origin whose pages may call this server."),
     Option(["--parallel", "-np"], default=Settings.parallel, callback=unset_at(-1), help="Requests that run at once."),
@@ -56,11 +67,12 @@ SNAPSHOTS = (
 IGNORED_VALUES = (
     *("--n-gpu-layers --gpu-layers -ngl", "--n-cpu-moe -ncmoe", "--flash-attn -fa", "--threads-batch -tb"),
     *("--batch-size -b", "--ubatch-size -ub", "--cache-type-v -ctv", "--cache-reuse", "--cache-ram -cram"),
-    "--reasoning-format",
+    *("--override-tensor -ot", "--fit -fit", "--load-mode -lm", "--ctx-checkpoints -ctxcp", "--timeout -to"),
+    *("--threads-http", "--reasoning-format"),
 )
 IGNORED_SWITCHES = (
     *("--jinja", "--metrics", "--slots", "--cont-batching -cb", "--kv-unified -kvu", "--cpu-moe -cmoe"),
-    *("--mlock", "--no-mmap", "--no-warmup", "--no-context-shift", "--no-mmproj"),
+    *("--mlock", "--no-mmap", "--no-warmup", "--no-context-shift", "--no-mmproj", "--swa-full"),
 )
 IGNORED = (
     *(Option(names.split(), is_flag=False, flag_value="on", hidden=True) for names in IGNORED_VALUES),
@@ -68,7 +80,17 @@ IGNORED = (
 )
 
 
-@click.command(params=[*SERVING, *ENGINE, *SNAPSHOTS, *REPLIES, *IGNORED])
+class WholeFlags(click.Command):
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        """click would read llama-server's `-md draft.gguf` as `-m d`, and then serve draft.gguf."""
+        known = {flag for option in self.params for flag in option.opts}
+        for argument in arguments:
+            if re.fullmatch("-[a-z][a-z-]+", argument) and argument not in known:
+                raise click.NoSuchOption(argument)
+        return super().parse_args(context, arguments)
+
+
+@click.command(cls=WholeFlags, params=[*SERVING, *ENGINE, *SNAPSHOTS, *REPLIES, *IGNORED])
 @click.argument("model_argument", metavar="MODEL", required=False)
 def serve(model_argument: str | None, model: str | None, host: str, port: int, **flags: Any) -> None:
     """Serve the HTTP APIs and a chat page.
@@ -83,6 +105,8 @@ def serve(model_argument: str | None, model: str | None, host: str, port: int, *
 
     if not (model := model_argument or model):
         raise click.UsageError("Missing argument 'MODEL'.")
+    if flags["hf_file"]:
+        model = f"{model.partition(':')[0]}:{flags['hf_file']}"
     settings = from_flags(Settings, flags)
     service = Service(flags["alias"], from_flags(Options, flags), from_flags(Conversation, flags, messages=()))
     _note_ignored(flags)
@@ -94,6 +118,8 @@ def serve(model_argument: str | None, model: str | None, host: str, port: int, *
         with Listener(create_app(service, guards), listening, guards, settings):
             note(f"Listening on {url_of(listening)}")
             with load_engine(model, settings) as engine:
+                _try_template(engine, service.chat)
+                engine.warm_up()
                 service.loaded = engine
                 _serve_until_interrupted(engine)
 
@@ -101,6 +127,14 @@ def serve(model_argument: str | None, model: str | None, host: str, port: int, *
 def _note_ignored(flags: Mapping[str, Any]) -> None:
     if given := [option.opts[0] for option in IGNORED if flags[str(option.name)]]:
         note(f"These llama-server flags have no effect here: {', '.join(given)}")
+
+
+def _try_template(engine: "Engine", defaults: Conversation) -> None:
+    """Shows a broken template at the start, and spares the first request the probing of a sound one."""
+    try:
+        engine.count_tokens(replace(defaults, messages=[{"role": "user", "content": "Hello"}]))
+    except PillionError as error:
+        note(f"Chat requests are likely to fail: {error}")
 
 
 def _keys(given: str | None, exposed: bool) -> list[str]:

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from pillion.engine.errors import RequestError
-from pillion.engine.options import Constraint, Options
+from pillion.engine.options import LARGEST, OPTION_RANGES, Constraint, Options
 from pillion.engine.text.spellings import without_surrogates
 from pillion.engine.text.tokenizer import Tokenizer
 
@@ -15,26 +15,7 @@ MAX_CHARACTERS = 4 << 20
 MAX_NESTING = 64
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
-MAX_LOGPROBS = 100
 MAX_BIAS = 1e6
-_LARGEST = 2**63 - 1
-
-_WHOLE_NUMBERS = {
-    "max_tokens": (0, _LARGEST),
-    "top_k": (-1, _LARGEST),
-    "repeat_last_n": (-1, _LARGEST),
-    "seed": (-_LARGEST - 1, 2**64 - 1),
-    "logprobs": (0, MAX_LOGPROBS),
-    "priority": (-_LARGEST - 1, _LARGEST),
-}
-_NUMBERS = {
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repeat_penalty": (0.01, 100),
-    "presence_penalty": (-100, 100),
-    "frequency_penalty": (-100, 100),
-}
 
 
 def require(condition: object, field: str, expected: str) -> None:
@@ -46,7 +27,7 @@ def is_list(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def is_whole(value: Any, lowest: int = 0, highest: int = _LARGEST) -> bool:
+def is_whole(value: Any, lowest: float = 0, highest: float = LARGEST) -> bool:
     return isinstance(value, Integral) and _is_within(value, lowest, highest)
 
 
@@ -57,16 +38,15 @@ def _is_within(value: Any, lowest: float, highest: float) -> bool:
 def checked_options(options: Options, tokenizer: Tokenizer) -> Options:
     """The same options in plain Python types, with `stop` as a tuple."""
     plain: dict[str, Any] = {}
-    for name, (lowest, highest) in _WHOLE_NUMBERS.items():
-        value = getattr(options, name)
-        if value is None and getattr(Options, name) is None:
-            continue
-        span = f"of at least {lowest}" if highest == _LARGEST else f"from {lowest} to {highest}"
-        require(is_whole(value, lowest, highest), name, f"a whole number {span}")
-        plain[name] = int(value)
-    for name, limits in _NUMBERS.items():
-        require(_is_within(getattr(options, name), *limits), name, f"a number from {limits[0]} to {limits[1]}")
-        plain[name] = float(getattr(options, name))
+    for name, (lowest, highest) in OPTION_RANGES.items():
+        value, default = getattr(options, name), getattr(Options, name)
+        span = f"of at least {lowest}" if highest == LARGEST else f"from {lowest} to {highest}"
+        if isinstance(default, float):
+            require(_is_within(value, lowest, highest), name, f"a number {span}")
+            plain[name] = float(value)
+        elif value is not None or default is not None:
+            require(is_whole(value, lowest, highest), name, f"a whole number {span}")
+            plain[name] = int(value)
     for name in ("ignore_eos", "prompt_logprobs"):
         require(isinstance(getattr(options, name), bool), name, "true or false")
     require(isinstance(options.snapshot, str | None), "snapshot", "a name")

@@ -87,7 +87,7 @@ def test_a_flag_beats_its_variable(pillion, tiny, asked, monkeypatch):
 
 def test_a_chat_remembers_recovers_and_clears(pillion, tiny, model, asked):
     model.say("Yes.")
-    typed = f'One\n{"x" * 300}\n"""Two\n  lines"""\n/clear\nThree\n'
+    typed = f'One\n{"x" * 300}\n"""Two\n  lines"""\n/clear\n/help\nThree\n'
     result = pillion("run", tiny, "-c", 256, typed=typed)
     contents = [[message["content"] for message in request.prompt.messages] for request in asked]
     assert contents[2:] == [["One", "Yes.", "Two\n  lines"], ["Three"]]
@@ -133,12 +133,17 @@ def test_version(pillion):
         ("run {tiny} Hi --chat-template-file absent.jinja", b"", "absent.jinja"),
         ("serve", b"", "MODEL"),
         ("serve {tiny} --port 0 --api-key ,", b"", "--api-key"),
+        ("serve -m {tiny} -md draft.gguf", b"", "'-md'"),
+        ("serve {tiny} --repeat-penalty 0", b"", "--repeat-penalty"),
+        ("serve {tiny} --temp nan", b"", "--temp"),
+        ("serve --port 0 -hf {tiny.parent} -hff absent.gguf", b"", "no absent.gguf"),
+        ("run {tiny} Hi --chat-template-file {tiny}", b"", "not UTF-8"),
         ("serv", b"", "serve"),
     ],
 )
 def test_a_mistake_is_one_line(pillion, tiny, arguments, piped, words):
     result = pillion(*[argument.format(tiny=tiny) for argument in arguments.split()], piped=piped)
-    assert (result.status > 0, result.out, result.err.count("\n")) == (True, "", 1)
+    assert (result.status > 0, result.out, result.err.count("\n")) == (True, "", 1 + ("Listening" in result.err))
     assert words in result.err
 
 

@@ -1,6 +1,7 @@
 """The command as a process of its own: signals, pipes and what it imports."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -18,9 +19,9 @@ ENDLESS = ("Hi", "-t", "1", "--temperature", "0", "--raw")
 
 
 @contextmanager
-def pillion(*arguments, python=()):
+def pillion(*arguments, python=(), **streams):
     command = [sys.executable, *python, "-m", "pillion.api", *map(str, arguments)]
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
     # A test run that was started in the background would pass on its deafness to Ctrl-C.
     hear_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, encoding="utf-8", preexec_fn=hear_interrupts, **pipes) as process:
@@ -74,6 +75,33 @@ def test_llama_servers_command_line_works_and_sigterm_drains(talkative, tmp_path
             process.terminate()
             last = json.loads(response.text.rsplit("data: ", 1)[1])
         assert (last["stop"], last["tokens_predicted"], process.wait(PATIENCE)) == (True, 1500, 0)
+
+
+def test_llama_servers_key_variable_holds_and_a_broken_template_shows_at_the_start(talkative, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_API_KEY", "secret")
+    (tmp_path / "broken.jinja").write_text("{% if")
+    flags = ["--port", 0, "-t", 1, "--state-dir", tmp_path, "--chat-template-file", tmp_path / "broken.jinja"]
+    with pillion("serve", talkative, *flags) as process:
+        log = read_until(process.stderr, "Ready")
+        assert "not valid Jinja" in log
+        server = Server(re.search(r"http://\S+", log).group(), None)
+        statuses = [server.request("GET", "/props", headers={"x-api-key": key}).status_code for key in ("", "secret")]
+        assert statuses == [401, 200]
+
+
+def test_a_paste_into_the_chat_is_one_question(talkative, monkeypatch):
+    if "libedit" in pytest.importorskip("readline").__doc__:
+        pytest.skip("libedit does not tell a paste from typing")
+    monkeypatch.setenv("TERM", "xterm")
+    keyboard, terminal = os.openpty()
+    with pillion("run", talkative, "-t", 1, "-n", 0, "--raw", stdin=terminal, stdout=terminal) as process:
+        shown = b""
+        while b"> " not in shown:
+            shown += os.read(keyboard, 100)
+        os.write(keyboard, b"\x1b[200~one\ntwo\x1b[201~\n")
+        assert "prompt: 7 tokens" in read_until(process.stderr, "prompt:")
+    os.close(keyboard)
+    os.close(terminal)
 
 
 def test_an_address_open_to_the_network_gets_a_generated_key(talkative, tmp_path):
