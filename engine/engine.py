@@ -119,6 +119,7 @@ class Engine:
             max_length=min(self.context, len(prompt.tokens) + room),
             priority=options.priority,
             scores_prompt=options.prompt_logprobs,
+            reuses_prompt=options.cache_prompt,
             stopwatch=stopwatch,
             generation=generation,
         )

@@ -51,6 +51,7 @@ class Options:
     prompt_logprobs: bool = False
     constraint: Constraint | None = None
     priority: int = 0  # higher goes first
+    cache_prompt: bool = True  # False computes the whole prompt, as a benchmark wants
     snapshot: str | None = None  # a named snapshot that this request may resume from
 
 

@@ -17,7 +17,7 @@ RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # llama-server's two spellings of "no seed"
 
 SAME_NAME = (
     *("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"),
-    *("presence_penalty", "frequency_penalty", "ignore_eos", "priority", "snapshot"),
+    *("presence_penalty", "frequency_penalty", "ignore_eos", "priority", "cache_prompt", "snapshot"),
 )
 # Features of llama-server that would change the reply, and the values that leave each one off.
 LACKING: dict[str, tuple[Any, ...]] = {
@@ -85,6 +85,7 @@ class SamplingFields(Body, extra="allow"):
     grammar: str = Field(default="", description="GBNF or Lark.")
     regex: str = ""
     priority: int | None = Field(default=None, description="Higher goes first.")
+    cache_prompt: bool | None = Field(default=None, description="False computes the whole prompt.")
     snapshot: str | None = Field(default=None, description="A named snapshot to resume from; needed for imported ones.")
     id_slot: int = Field(default=-1, description="The slot under which /slots can save this exchange.")
 

@@ -37,6 +37,7 @@ class Request:
     priority: int = 0
     scope: str = ""  # it shares state only with requests of the same scope
     scores_prompt: bool = False  # it needs the logits of every prompt token
+    reuses_prompt: bool = True
     system_tokens: int = 0
     boundaries: tuple[int, ...] = ()  # after the system prompt: where later prompts are likely to part from this one
     turns: tuple[int, ...] = ()  # where an edit of the history would
@@ -93,4 +94,5 @@ class Request:
     @property
     def reusable(self) -> int:
         """The most tokens that may come from a cache. Logits are never cached."""
-        return 0 if self.is_scoring else len(self.tokens) - (self.max_length > self.prompt_tokens)
+        starts_afresh = self.is_scoring or not (self.reuses_prompt or self.has_started_reply)
+        return 0 if starts_afresh else len(self.tokens) - (self.max_length > self.prompt_tokens)

@@ -210,6 +210,8 @@ class Scheduler(Generic[R]):
         request.cached_tokens = max(match.position, request.stored)
         if request.scores_prompt:
             request.miss = CacheMiss(0, "logprobs of the prompt need every token computed")
+        elif not request.reuses_prompt:
+            request.miss = CacheMiss(0, "the request turned cache_prompt off")
         elif match.lookup.shared >= max(request.stored, request.miss.position if request.miss else 0):
             request.miss = explain_miss(match, request.tokens, request.system_tokens)
         parts = diverges(match.lookup, request.prompt_tokens) and not leaves_a_reply(match.lookup)

@@ -47,7 +47,7 @@ def checked_options(options: Options, tokenizer: Tokenizer) -> Options:
         elif value is not None or default is not None:
             require(is_whole(value, lowest, highest), name, f"a whole number {span}")
             plain[name] = int(value)
-    for name in ("ignore_eos", "prompt_logprobs"):
+    for name in ("ignore_eos", "prompt_logprobs", "cache_prompt"):
         require(isinstance(getattr(options, name), bool), name, "true or false")
     require(isinstance(options.snapshot, str | None), "snapshot", "a name")
     require(isinstance(options.constraint, Constraint | None), "constraint", "a Constraint")

@@ -25,6 +25,13 @@ def test_several_prompts_give_a_list_with_the_chosen_fields(server):
     assert results == [{"prompt": prompt, "generation_settings/n_predict": 0} for prompt in "ab"]
 
 
+def test_cache_prompt_off_computes_the_whole_prompt_again(server):
+    body = {"prompt": "A prompt that a benchmark repeats. " * 4, "n_predict": 3, "temperature": 0}
+    replies = [server.json("/completion", **body, cache_prompt=cache) for cache in (True, False, True)]
+    assert [reply["timings"]["cache_n"] for reply in replies[1:]] == [0, len(body["prompt"]) - 1]
+    assert len({reply["content"] for reply in replies}) == 1
+
+
 def test_a_grammar_is_enforced(server):
     assert server.json("/completion", prompt="a", grammar='root ::= "yes" | "no"')["content"] in ("yes", "no")
 
