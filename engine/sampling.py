@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from pillion.engine.backend import PEAK_RUN
 from pillion.engine.errors import GenerationError
 from pillion.engine.options import Options
 
@@ -23,6 +24,7 @@ _BLOCK = 512
 # Below this, a weight would be a denormal number, which is slow and changes no sum.
 _LOWEST_EXPONENT = -80.0
 _LOWEST_TEMPERATURE = 1e-6
+_NONE = np.empty(0, np.intp)
 
 
 class Sampler:
@@ -38,9 +40,15 @@ class Sampler:
         self._penalises = any(penalties) and options.repeat_last_n != 0
         self._history = array("i", prompt if self._penalises else ())
 
-    def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
+    def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None = None, peaks: Logits | None = None) -> int:
+        """`peaks` are the backend's. With them, the same token is found from a small part of the logits."""
+        recent, counts = self._recent()
+        if peaks is not None and allowed is None and (needed := self._rivals()):
+            candidates = _near_peaks(peaks, logits.size, needed, np.concatenate([self._biased, recent]))
+            biased, recent = candidates.searchsorted(self._biased), candidates.searchsorted(recent)
+            return int(candidates[self._choose(self._adjusted(logits[candidates], biased, recent, counts))])
         require_finite(logits)
-        logits = self._adjusted(logits)
+        logits = self._adjusted(logits, self._biased, recent, counts)
         if allowed is not None:
             candidates = np.flatnonzero(allowed)
             return int(candidates[self._choose(logits[candidates])])
@@ -50,17 +58,26 @@ class Sampler:
         if self._penalises:
             self._history.append(token)
 
-    def _adjusted(self, logits: Logits) -> Logits:
-        if not (self._biased.size or self._history):
+    def _rivals(self) -> int:
+        """How many of the best tokens a choice depends on; 0 if it is all of them."""
+        return 1 if self._options.temperature < _LOWEST_TEMPERATURE else max(self._options.top_k, 0)
+
+    def _recent(self) -> tuple[Indices, Indices]:
+        """The tokens to penalise, and how often each was seen."""
+        if not self._history:
+            return _NONE, _NONE
+        last = self._options.repeat_last_n
+        return np.unique(self._history[-last:] if last > 0 else self._history, return_counts=True)
+
+    def _adjusted(self, logits: Logits, biased: Indices, recent: Indices, counts: Indices) -> Logits:
+        if not (biased.size or recent.size):
             return logits
         options, logits = self._options, logits.copy()
-        logits[self._biased] += self._bias
-        if self._history:
-            recent = self._history[-options.repeat_last_n :] if options.repeat_last_n > 0 else self._history
-            tokens, counts = np.unique(recent, return_counts=True)
-            seen = logits[tokens]
+        logits[biased] += self._bias
+        if recent.size:
+            seen = logits[recent]
             seen = np.where(seen > 0, seen / options.repeat_penalty, seen * options.repeat_penalty)
-            logits[tokens] = seen - counts * options.frequency_penalty - options.presence_penalty
+            logits[recent] = seen - counts * options.frequency_penalty - options.presence_penalty
         return logits
 
     def _choose(self, logits: Logits) -> int:
@@ -68,7 +85,7 @@ class Sampler:
         best = int(logits.argmax()) if logits.size else None
         if best is None or logits[best] == -math.inf:
             raise GenerationError("every token is ruled out, by logit_bias, ignore_eos or the constraint")
-        if options.temperature < _LOWEST_TEMPERATURE or options.top_k == 1:
+        if self._rivals() == 1:
             return best
         if 0 < options.top_k < logits.size:
             kept = top_indices(logits, options.top_k)
@@ -111,6 +128,14 @@ def top_indices(logits: Logits, count: int) -> Indices:
     sample = logits[: rows * columns].reshape(rows, columns).max(axis=0) if rows > 1 else logits
     candidates = np.flatnonzero(logits >= np.partition(sample, -count)[-count])
     return candidates[(-logits[candidates]).argsort(kind="stable")[:count]]
+
+
+def _near_peaks(peaks: Logits, size: int, count: int, changed: Indices) -> Indices:
+    """Ascending indices among which are the `count` highest logits, whatever becomes of those at `changed`."""
+    # Each changed logit may be its run's peak, and so may the padding after the last logit.
+    runs = top_indices(peaks[: -(-size // PEAK_RUN)], count + changed.size + 1)
+    indices = np.sort(np.concatenate([(runs[:, None] * PEAK_RUN + np.arange(PEAK_RUN)).ravel(), changed]))
+    return indices[(indices < size) & (np.diff(indices, prepend=-1) > 0)]
 
 
 def log_total(logits: Logits) -> float:

@@ -42,7 +42,7 @@ class Job(Request):
         self.boundaries = tuple(each.position for each in within if each.kind in ("question", "reply"))
         self.turns = tuple(each.position for each in within if each.kind == "turn")
 
-    def take_logits(self, span: Span, logits: Floats) -> Iterator[Delta]:
+    def take_logits(self, span: Span, logits: Floats, peaks: Floats | None) -> Iterator[Delta]:
         """Scores the prompt if that was asked for, and samples if the span reached the end.
 
         A draft changes no sample. Where the sampled token is the drafted one, the next logits are already at hand.
@@ -56,16 +56,15 @@ class Job(Request):
             return
         draft = span.tokens[len(self.tokens) - span.start :]
         self.drafted_tokens += len(draft)
-        yield self._sample(logits[-len(draft) - 1])
-        for token, following in zip(draft, logits[len(logits) - len(draft) :], strict=True):
-            if token != self.tokens[-1] or self.finish_reason:
-                break
+        for row, guess in enumerate([*draft, None], len(logits) - len(draft) - 1):
+            yield self._sample(logits[row], None if peaks is None else peaks[row])
+            if guess != self.tokens[-1] or self.finish_reason:
+                return
             self.accepted_tokens += 1
-            yield self._sample(following)
 
-    def _sample(self, logits: Floats) -> Delta:
+    def _sample(self, logits: Floats, peaks: Floats | None) -> Delta:
         assert self.generation
-        delta = self.generation.step(logits)
+        delta = self.generation.step(logits, peaks)
         assert delta.token is not None
         self.tokens.append(delta.token)
         if self.stopwatch.activity != "decode":

@@ -222,14 +222,16 @@ class Worker:
                     self._finish(job, reason)
 
     def _sample(self, batch: list[tuple[Job, Span]], logits: Floats) -> None:
-        row, deltas, failures = 0, [], []
+        peaks, rows, deltas, failures = self.backend.peaks(), slice(0, 0), [], []
         for job, span in batch:
+            if not span.outputs:
+                continue
+            rows = slice(rows.stop, rows.stop + span.outputs)
             try:
-                for delta in job.take_logits(span, logits[row : row + span.outputs]) if span.outputs else ():
+                for delta in job.take_logits(span, logits[rows], None if peaks is None else peaks[rows]):
                     deltas.append((job, delta))
             except Exception as error:
                 failures.append((job, error))
-            row += span.outputs
         # Readers wake only now: NumPy lets go of the GIL while sampling, and they would take it.
         for job, delta in deltas:
             job.deltas.put(delta)

@@ -5,6 +5,8 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import groupby, islice
+from operator import attrgetter
 from pathlib import Path
 from time import time
 
@@ -26,7 +28,7 @@ from pillion.engine.snapshots.format import Format, Header, Record, read_record,
 from pillion.engine.state_layout import PAGE_TOKENS, StateLayout
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-_SLICE_BYTES = 16 << 20  # loaded between two steps of other requests
+_SLICE_BYTES = 16 << 20  # loaded between two steps of other requests, or fetched from a device at once
 
 
 def checked_name(name: str) -> str:
@@ -115,18 +117,24 @@ class Store:
         with portable.atomic_write(path) as file:
             if lease := job.lease:
                 file.write(self.format.encode_header(header))
-                for record in self.format.records(lease.position):
-                    write_record(file, record, self._read_out(lease, record))
+                for record, data in self._read_out(lease):
+                    write_record(file, record, data)
             self._worker.confirm_state(job)
         self._worker.totals.snapshots_written += 1
         self._worker.totals.snapshot_bytes_written += self.file_bytes(header)
 
-    def _read_out(self, lease: Lease, record: Record) -> NDArray[np.uint8]:
-        if record.pool is None:
-            return self._worker.backend.read_slot(lease.slot)
-        page = self._worker.backend.read_page(record.pool, lease.pages[record.pool][record.page])
-        written = lease.position - record.page * PAGE_TOKENS
-        return only_first(self._layout, record.pool, page, written) if written < PAGE_TOKENS else page
+    def _read_out(self, lease: Lease) -> Iterator[tuple[Record, NDArray[np.uint8]]]:
+        backend = self._worker.backend
+        for pool, records in groupby(self.format.records(lease.position), attrgetter("pool")):
+            if pool is None:
+                yield next(records), backend.read_slot(lease.slot)
+                continue
+            at_once = max(1, _SLICE_BYTES // self._layout.pools[pool].page_bytes)
+            while some := list(islice(records, at_once)):
+                pages = backend.read_pages(pool, [lease.pages[pool][record.page] for record in some])
+                for record, page in zip(some, pages, strict=True):
+                    written = lease.position - record.page * PAGE_TOKENS
+                    yield record, only_first(self._layout, pool, page, written) if written < PAGE_TOKENS else page
 
     def _is_own(self, entry: Entry) -> bool:
         return not entry.header.imported and entry.header.device == self._device

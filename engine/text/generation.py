@@ -44,10 +44,10 @@ class Generation:
     def stop_string(self) -> str | None:
         return self._stops.found if self.finish_reason == "stop_string" else None
 
-    def step(self, logits: Logits) -> Delta:
+    def step(self, logits: Logits, peaks: Logits | None = None) -> Delta:
         """Takes the logits that follow the last token. The delta that sets `finish_reason` holds all that is left."""
         logits = self._one_for_each_token(logits)
-        token = self._next_token(logits)
+        token = self._next_token(logits, peaks)
         self.tokens.append(token)
         self._sampler.accept(token)
         ends = token in self._tokenizer.end_tokens
@@ -84,12 +84,12 @@ class Generation:
         lacking = self._tokenizer.size - logits.size
         return np.pad(logits, (0, lacking), constant_values=_NEVER) if lacking > 0 else logits[: self._tokenizer.size]
 
-    def _next_token(self, logits: Logits) -> int:
+    def _next_token(self, logits: Logits, peaks: Logits | None) -> int:
         self._spend_thinking_budget()
         if self._forced:
             return self._forced.popleft()
         # Most tokens fit the grammar unasked, and checking one is far cheaper than listing all that would.
-        token = self._sampler.sample(logits)
+        token = self._sampler.sample(logits, peaks=peaks)
         if self._guide and not self._guide.allows(token):
             token = self._sampler.sample(logits, self._guide.allowed())
         return token

@@ -31,7 +31,7 @@ def model(engine, monkeypatch):
         puppet.asked.append((prompt, options))
         return generate(prompt, options)
 
-    monkeypatch.setattr(Generation, "step", lambda self, logits: step(self, puppet.logits(len(self.tokens), logits)))
+    monkeypatch.setattr(Generation, "step", lambda self, row, _: step(self, puppet.logits(len(self.tokens), row)))
     monkeypatch.setattr(engine, "generate", recording)
     yield puppet
     puppet.release()

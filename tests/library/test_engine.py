@@ -176,10 +176,10 @@ def test_a_waiting_reader_is_given_none_on_each_timeout(engine):
 def test_a_failure_in_one_reply_spares_the_rest_of_its_batch(engine, monkeypatch):
     step = Generation.step
 
-    def fail_once_long(generation, logits):
+    def fail_once_long(generation, *row):
         if generation is doomed._job.generation and len(generation.tokens) == 3:
             raise ZeroDivisionError("in the sampler")
-        return step(generation, logits)
+        return step(generation, *row)
 
     with Gate(engine) as gate:
         doomed = engine.complete(token_ids(0, 5), **GREEDY)

@@ -43,6 +43,21 @@ def test_a_new_token_gives_no_guess_and_a_cycle_gives_many():
     assert guessed([9, 1, 2, 1], 5) == [2, 1, 2, 1, 2]
 
 
+def test_a_copy_is_followed_past_a_replaced_token_and_the_replacement_is_expected_again():
+    source = [*range(100, 110), 7, *range(110, 115), 7, *range(115, 120), 7, *range(120, 125)]
+    guesser, tokens = Guesser(), [*source, 1]
+
+    def after(more):
+        for token in more:
+            tokens.append(token)
+            guesser.follow(tokens)
+        return [token for token, _ in islice(guesser.guesses(tokens), 6)]
+
+    assert after([*range(100, 110), 8]) == [110, 111, 112, 113, 114, 7]
+    assert after([110]) == [111, 112, 113, 114, 8, 115]
+    assert after([111, 112, 113, 114, 7]) == [115, 116, 117, 118, 119, 7]
+
+
 def test_chances_follow_how_often_guesses_were_right():
     def chance_after(tokens):
         guesser = Guesser()

@@ -70,9 +70,9 @@ def recorded_logits():
     """Maps the tokens of a prompt, or of a prompt and part of its reply, to the logits that followed them."""
     record, sample = {}, Job._sample
 
-    def recording(job, logits):
+    def recording(job, logits, peaks):
         record[tuple(job.tokens)] = logits.tobytes()
-        return sample(job, logits)
+        return sample(job, logits, peaks)
 
     with mock.patch.object(Job, "_sample", recording):
         yield record
