@@ -4,6 +4,7 @@ A few tokens decode the weights in registers as they stream past. More tokens un
 cache and sweep it with register tiles. The choice is made for each matrix, and each expert, in each step.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pillion.quant.formats import FORMATS
@@ -91,18 +92,14 @@ def _place(places: Places, entry: Any) -> Value:
     return row * places.row_stride + part * places.part_stride + places.base
 
 
-def _fetching(weights: Weights, fields: int, cursor: Cell, advance: Integer, lines: int, pinned: bool) -> Weights:
-    """`weights`, asking for `lines` lines at a cursor in the course of each run.
-
-    In a long unrolled step LLVM gathers the requests in one place, where they no longer overlap the arithmetic,
-    unless they are `pinned`.
-    """
+def _fetching(
+    weights: Weights, fields: int, cursor: Cell, advance: Integer, lines: int, ask: Callable[[Value], None] = prefetch
+) -> Weights:
+    """`weights`, asking for `lines` lines at a cursor in the course of each run."""
 
     def read(run: Integer, field: int) -> Value:
         for line in range(-(-field * lines // fields), -(-(field + 1) * lines // fields)):
-            prefetch(cursor.value + line * LINE)
-            if pinned:
-                fence()
+            ask(cursor.value + line * LINE)
         if field == fields - 1:
             cursor.value += advance
         return weights(run, field)
@@ -113,16 +110,26 @@ def _fetching(weights: Weights, fields: int, cursor: Cell, advance: Integer, lin
 def _streamed(multiply: Product) -> Any:
     lanes = multiply.isa.lanes
     run_bytes = -(-lanes * multiply.step_bytes // multiply.runs)
+    cheap_to_decode = multiply.step_bytes > 3 * multiply.runs * multiply.fields
 
     def stream(unit: Unit, steps: Any, count: Value, tokens: int) -> None:
+        def ask(address: Value) -> None:
+            # Requests that outrun memory are dropped, and each lost line is a stall later. So a line is asked for
+            # twice, and requests are kept apart: LLVM would gather those of an unrolled step in one place.
+            for lead in (LEAD_BYTES, LEAD_BYTES - 4096):
+                prefetch(address + lead)
+                fence()
+            if cheap_to_decode and tokens <= 2:
+                multiply.isa.space_requests()
+
         inputs = [_place(unit.inputs, unit.entries + 8 * minimum(count - 1, token)) for token in range(tokens)]
         for vector in loop(0, PANEL_VECTORS):
             rows = vector * lanes * unit.row_bytes + unit.weights
-            cursor = Cell(select(vector < PANEL_VECTORS - 1, rows + lanes * unit.row_bytes, unit.upcoming) + LEAD_BYTES)
+            cursor = Cell(select(vector < PANEL_VECTORS - 1, rows + lanes * unit.row_bytes, unit.upcoming))
             totals = [[Cell(zeros(lanes))] for _ in inputs]
             for step in loop(0, steps):
                 weights = multiply.stored(rows + step * multiply.step_bytes, unit.row_bytes)
-                weights = _fetching(weights, multiply.fields, cursor, run_bytes, -(-run_bytes // LINE), pinned=True)
+                weights = _fetching(weights, multiply.fields, cursor, run_bytes, -(-run_bytes // LINE), ask)
                 multiply.accumulate(totals, [weights], [each + step * multiply.input_bytes for each in inputs], range)
             for token, (total,) in enumerate(totals):
                 store((vector + token * PANEL_VECTORS) * (4 * lanes) + unit.totals, total.value)
@@ -152,7 +159,7 @@ def _panelled(multiply: Product) -> tuple[int, Any, Any]:
                 weights = multiply.stored(address, unit.row_bytes)
                 target = step * step_bytes + vector * (4 * lanes) + unit.panel
                 weights = _fetching(
-                    weights, multiply.fields, cursor, advance // PANEL_VECTORS, -(-lines // PANEL_VECTORS), pinned=False
+                    weights, multiply.fields, cursor, advance // PANEL_VECTORS, -(-lines // PANEL_VECTORS)
                 )
                 for run in range(multiply.runs):
                     for field in range(multiply.fields):
@@ -174,7 +181,7 @@ def _panelled(multiply: Product) -> tuple[int, Any, Any]:
         totals = [[Cell(select(first > 0, load(at, F32, lanes), 0.0)) for at in row] for row in places]
         for step in loop(0, steps):
             weights = [unpacked(step * step_bytes + 4 * lanes * v + unit.panel) for v in range(PANEL_VECTORS)]
-            weights[0] = _fetching(weights[0], multiply.fields, cursor, advance, lines, pinned=False)
+            weights[0] = _fetching(weights[0], multiply.fields, cursor, advance, lines)
             multiply.accumulate(totals, weights, [each + step * multiply.input_bytes for each in inputs], loop)
         for row, cells in zip(places, totals, strict=True):
             for at, total in zip(row, cells, strict=True):

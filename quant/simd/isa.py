@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 from llvmlite import binding, ir
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 from numpy.typing import NDArray
 
 from pillion.quant.simd.values import (
@@ -155,6 +156,9 @@ class Isa:
     def pause(self) -> None:
         """One turn of a spin loop."""
 
+    def space_requests(self) -> None:
+        """Idles for a moment after a prefetch, on a core that could otherwise ask much faster than memory answers."""
+
 
 class _Modern(Isa):
     def signed_codes(self, largest_code: int) -> bool:
@@ -254,15 +258,26 @@ class Avx512Bf16(Avx512Vnni):
         pairs = (Value(BUILDER.get().bitcast(each.llvm, _BFLOAT16_PAIRS)) for each in (a, b))
         return call("llvm.x86.avx512bf16.dpbf16ps.512", c.llvm.type, c, *pairs)
 
+    def space_requests(self) -> None:
+        BUILDER.get().asm(ir.FunctionType(ir.VoidType(), []), "nop;" * 12, "", [], True)
+
 
 _BFLOAT16_PAIRS = ir.VectorType(_BfloatType(), 32)
 TARGET: ContextVar[Isa] = ContextVar("target")
 """The instruction set of the kernel being compiled."""
 
 
+def host_features() -> binding.FeatureMap:
+    """LLVM does not look for Arm's dot product, so NumPy's findings fill the gap."""
+    features = binding.get_host_cpu_features()
+    if __cpu_features__.get("ASIMDDP"):
+        features.update(dict.fromkeys(Neon.requires, True))
+    return features
+
+
 @cache
 def supported() -> dict[str, Isa]:
     """What this processor runs, best first."""
-    features = binding.get_host_cpu_features()
+    features = host_features()
     known = (Avx512Bf16(), Avx512Vnni(), AvxVnni(), Avx2(), Neon(), Isa())
     return {isa.name: isa for isa in known if all(features.get(name) for name in isa.requires)}

@@ -14,9 +14,11 @@ from typing import Any, ParamSpec, TypeVar, cast, get_type_hints
 import numba
 from llvmlite import binding
 from numba import types
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 
-from pillion.quant.simd.isa import TARGET, Isa, supported
+from pillion.quant.simd.isa import TARGET, Isa, host_features, supported
 from pillion.quant.simd.values import BUILDER, F32, I32, I64, Value, load_one, store
 
 Parameters = ParamSpec("Parameters")
@@ -137,21 +139,33 @@ def kernel(factory: Callable[Parameters, Callable[..., Any]]) -> Callable[Parame
     return cast(Callable[Parameters, Kernel], lambda *parameters: Kernel(factory, parameters))
 
 
+class _UnloadedLibrary(JITCodeLibrary):  # type: ignore[misc]
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _OptimiseOnly(Compiler):  # type: ignore[misc]
+    """Stops Numba short of machine code, which nobody would run, and which aborts on features that it has missed."""
+
+    def __init__(self, typing: Any, target: Any, _: Any, *rest: Any) -> None:
+        super().__init__(typing, target, _UnloadedLibrary(target.codegen(), "kernel"), *rest)
+
+
 def _entry_point(body: Callable[..., Any]) -> Any:
     hints = [kind for name, kind in get_type_hints(body).items() if name != "return"]
     if len(hints) == 1:
-        return numba.cfunc("int64(int64)", **_OPTIONS)(body)
+        return numba.cfunc("int64(int64)", pipeline_class=_OptimiseOnly, **_OPTIONS)(body)
     read, run = reader(hints[0]), native(body)
 
     def entry(arguments: int, start: int, stop: int, thread: int) -> None:
         run(read(arguments), start, stop, thread)
 
-    return numba.cfunc("void(int64, int64, int64, int64)", **_OPTIONS)(entry)
+    return numba.cfunc("void(int64, int64, int64, int64)", pipeline_class=_OptimiseOnly, **_OPTIONS)(entry)
 
 
 def host_processor() -> str:
     """Everything about this processor that compiled code may depend on."""
-    return f"{binding.get_process_triple()} {binding.get_host_cpu_name()} {binding.get_host_cpu_features().flatten()}"
+    return f"{binding.get_process_triple()} {binding.get_host_cpu_name()} {host_features().flatten()}"
 
 
 def _machine(isa: Isa) -> Any:
@@ -161,7 +175,7 @@ def _machine(isa: Isa) -> Any:
     binding.initialize_native_asmparser()
     cpu, features = "", ",".join(f"+{name}" for name in isa.requires)
     if isa is next(iter(supported().values())):
-        cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+        cpu, features = binding.get_host_cpu_name(), host_features().flatten()
     target = binding.Target.from_triple(binding.get_process_triple())
     return target.create_target_machine(cpu, features, opt=3, codemodel="jitdefault", jit=True)
 
