@@ -65,9 +65,11 @@ def _create_device(adapter: Adapter) -> Any:
     basic = vk.VkPhysicalDeviceFeatures(**wanted.pop(""))
     for version, features in wanted.items():
         chain = getattr(vk, f"VkPhysicalDevice{version}Features")(pNext=chain, **features)
+    # A structure in a list is copied, and what it points to lives only as long as the original.
+    queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=adapter.queue_family, pQueuePriorities=[1.0])
     description = vk.VkDeviceCreateInfo(
         pNext=chain,
-        pQueueCreateInfos=[vk.VkDeviceQueueCreateInfo(queueFamilyIndex=adapter.queue_family, pQueuePriorities=[1.0])],
+        pQueueCreateInfos=[queue],
         ppEnabledExtensionNames=[MATRIX_EXTENSION] if adapter.matrix_shape else None,
         pEnabledFeatures=basic,
     )

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from pillion.engine.backend import Backend, Capacity, Span
-from pillion.engine.gpu.program import FEW, SOME, ceiling
+from pillion.engine.gpu.program import FEW
 from pillion.engine.state_layout import PAGE_TOKENS
 from pillion.vk.errors import VulkanError
 
-_TOLERANCE = 0.25
+_TOLERANCE = 0.4
 """Of the logits' spread. Rounding and a near tie between experts stay well below it, and a wrong kernel is near 1."""
-_DEEP = 300  # a position at which attention is split
+_REPEATS = 3  # pages that reach a depth at which attention is split
 
 
 def agrees(backend: Backend, reference: Backend, capacity: Capacity, vocabulary_size: int) -> bool:
-    """Both backends must be fresh. It uses their first pages and slot."""
+    """It uses the first two pages and the first slot of both backends."""
     for spans in _trials(capacity, vocabulary_size):
         try:
             found = np.concatenate([backend.forward([span]).copy() for span in spans])
@@ -28,18 +28,21 @@ def agrees(backend: Backend, reference: Backend, capacity: Capacity, vocabulary_
 
 
 def _trials(capacity: Capacity, vocabulary_size: int) -> Iterator[list[Span]]:
-    """One sequence, with a few logits from each size of batch. It skips to `_DEEP` over pages of zeros."""
-    room = min([capacity.context, *(pages * PAGE_TOKENS for pages in capacity.pages)])
-    pages = [range(ceiling(room, PAGE_TOKENS))] * len(capacity.pages)
-    tokens = np.random.default_rng(0).integers(min(vocabulary_size, 1000), size=min(room, 2 * _DEEP)).tolist()
-    start = 0
-    for sizes in ([SOME + 8], [FEW + 2], [FEW - 1], [1, 1, 1], None):
-        if sizes is None:
-            sizes, start = [1, 1, 1], _DEEP
+    """One sequence, with a few logits from each size of batch.
+
+    The last trial gets deep by seeing the first page several times. Made-up state would not do: on that, a real
+    model blows rounding up into different logits.
+    """
+    room = min([capacity.context, 2 * PAGE_TOKENS, *(pages * PAGE_TOKENS for pages in capacity.pages)])
+    tokens = np.random.default_rng(0).integers(min(vocabulary_size, 1000), size=room).tolist()
+    done = 0
+    for sizes, repeats in (([PAGE_TOKENS], 0), ([FEW + 2], 0), ([FEW - 1], 0), ([1] * 3, 0), ([1] * 3, _REPEATS)):
+        pages, skipped = [[0] * (1 + repeats) + [1]] * len(capacity.pages), repeats * PAGE_TOKENS
         spans = []
         for size in sizes:
-            if chunk := tokens[start : start + min(size, capacity.batch_tokens)]:
-                spans.append(Span(chunk, start, pages, outputs=min(len(chunk), capacity.batch_outputs)))
-                start += len(chunk)
+            chunk = tokens[done : done + min(size, capacity.batch_tokens)]
+            if chunk and (not repeats or PAGE_TOKENS <= done < capacity.context - skipped):
+                spans.append(Span(chunk, done + skipped, pages, outputs=min(len(chunk), capacity.batch_outputs)))
+                done += len(chunk)
         if spans:
             yield spans

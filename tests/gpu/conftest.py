@@ -31,6 +31,11 @@ def tier(request, adapter):
     return request.param
 
 
+@pytest.fixture(name="unavailable")
+def unavailable_fixture():
+    return unavailable
+
+
 @pytest.fixture(autouse=True)
 def silent_validation(capfd):
     """The layers report on standard output."""

@@ -70,6 +70,19 @@ def test_memory_that_is_not_cached_is_never_mapped_and_goes_through_staging(adap
     np.testing.assert_array_equal(back, data)
 
 
+def test_the_validation_layers_are_listening(adapter, capfd, unavailable):
+    """A layer that fails to load is skipped without a word, and its silence would then prove nothing."""
+    from pillion.vk import commands
+    from pillion.vk.gpu import Buffer, Gpu
+
+    gpu = Gpu(adapter)
+    misaligned = Buffer(gpu, 1024).region(2, 8)
+    commands.Recorder(gpu).record([commands.clear(misaligned)])
+    if not (report := capfd.readouterr().out):
+        unavailable("the Vulkan validation layers are not installed, or did not load")
+    assert "Validation Error" in report and "vkCmdFillBuffer" in report
+
+
 def test_a_view_outlives_its_device(adapter):
     from pillion.vk.gpu import Buffer, Gpu
 
