@@ -244,7 +244,7 @@ class Avx512Vnni(AvxVnni):
         return entries & 0xFFFF, entries >> 16
 
 
-class _BfloatType(ir.Type):
+class _BfloatType(ir.Type):  # type: ignore[misc]
     def _to_string(self) -> str:
         return "bfloat"
 
