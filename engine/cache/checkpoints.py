@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -61,6 +61,22 @@ class Checkpoint:
 
     def touch(self, now: int, worth: Worth = Worth.NEXT_TURN) -> None:
         self.used, self.worth = now, max(self.worth, worth)
+
+    def resume(self, now: int, wanted: Container[int]) -> None:
+        """Its conversation goes on from here, and has no more use for earlier ones that are not `wanted`."""
+        self.touch(now)
+        for earlier in self.earlier():
+            if earlier.position in wanted:
+                earlier.touch(now)
+            elif earlier.worth == Worth.NEXT_TURN:
+                earlier.worth = Worth.SPARE
+
+    def abandon_sequels(self, checkpoints: Iterable[Checkpoint]) -> None:
+        """Its conversation goes on differently, as when a reply comes back reformatted."""
+        if self.worth == Worth.NEXT_TURN:
+            for sequel in checkpoints:
+                if sequel.previous is self and sequel.worth == Worth.NEXT_TURN:
+                    sequel.worth = Worth.SPARE
 
 
 def last_checkpoint(path: Sequence[Block], tokens: Sequence[int], limit: int) -> Checkpoint | None:

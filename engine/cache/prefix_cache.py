@@ -4,7 +4,7 @@ A sequence only ever appends to a page, so the cache may share one that is still
 middle of a page goes on in a copy of it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Protocol
@@ -16,6 +16,9 @@ from pillion.engine.state_layout import PAGE_TOKENS
 
 _RANK = attrgetter("rank")
 _CHECKPOINTS_BEFORE_DRAFTS = 2
+_LARGE_SLOT = 6 << 20  # its first write can take over 15 ms
+_CROWD = 3  # sequences
+_WORTH_A_STALL = 256  # tokens saved
 
 
 class Copier(Protocol):
@@ -78,7 +81,7 @@ class PrefixCache:
         return Match(lookup, checkpoint.position if checkpoint else 0, checkpoint)
 
     def acquire(
-        self, tokens: list[int], prompt_tokens: int, match: Match, reserve: int, wanted: Iterable[int] = ()
+        self, tokens: list[int], prompt_tokens: int, match: Match, reserve: int, wanted: Container[int] = ()
     ) -> Lease | None:
         """Resumes at the match with room for `reserve` tokens, or returns None if running sequences leave too little.
 
@@ -96,12 +99,9 @@ class PrefixCache:
             self._for_each_page(lease, Pool.unpin)
             return None
         if match.checkpoint:
-            match.checkpoint.touch(self.clock)
-            for earlier in match.checkpoint.earlier():
-                if earlier.position in wanted:
-                    earlier.touch(self.clock)
-                elif earlier.worth == Worth.NEXT_TURN:
-                    earlier.worth = Worth.SPARE
+            match.checkpoint.resume(self.clock, wanted)
+            if match.lookup.shared < prompt_tokens:
+                match.checkpoint.abandon_sequels(self.checkpoints)
         self.tree.branch_off(path[-1])
 
         # Taking a unit may evict the one to be copied, or be that one. Either way, nothing has written to it yet.
@@ -189,6 +189,8 @@ class PrefixCache:
             if not victim or (victim.rank > checkpoint.rank and worth != Worth.SHARED):
                 return
             self._drop(victim)
+        elif self._would_stall_a_crowd() and worth != Worth.SHARED and checkpoint.saved < _WORTH_A_STALL:
+            return
         slot = self.slots.take()
         if self.is_recurrent:
             self._copier.copy_slot(lease.slot, slot)
@@ -282,6 +284,11 @@ class PrefixCache:
         crowded = (checkpoint for checkpoint in self.checkpoints if checkpoint.is_crowded)
         if self.is_recurrent and not self.slots.has_recycled and (oldest := next(crowded, None)):
             self._drop(oldest)
+
+    def _would_stall_a_crowd(self) -> bool:
+        """Whether another slot means a long first write, which every running sequence would wait for."""
+        slots = self.slots
+        return slots.size.unit_bytes >= _LARGE_SLOT and not slots.has_recycled and len(slots.pins) >= _CROWD
 
     def _take(self, pool: Pool) -> int:
         while pool.needs_eviction:

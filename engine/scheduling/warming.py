@@ -19,8 +19,8 @@ from pillion.engine.scheduling.job import Job
 from pillion.engine.scheduling.scheduler import Scheduler
 from pillion.engine.tensor import Tensor
 
-RESERVE_BYTES = 224 << 20  # of pages and slots together
-_SLOT_BYTES = 192 << 20  # of those
+RESERVE_BYTES = 272 << 20  # of pages and slots together
+_SLOT_BYTES = 256 << 20  # of those
 _SLOTS_PER_REQUEST = 2  # it runs in one, and takes a checkpoint
 _MORE_SLOTS = 6  # for a system prompt, and the intervals of a long one
 _PAGES = 64

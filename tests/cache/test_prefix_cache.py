@@ -1,5 +1,6 @@
 import pytest
 
+from pillion.engine.cache import prefix_cache
 from tests.support.simulation import KINDS, Simulation, text
 
 CHECKPOINTED = [kind for kind in KINDS if kind != "dense"]
@@ -182,6 +183,29 @@ def test_a_long_chat_recycles_the_slots_of_its_past_turns_but_keeps_one_every_51
         history = simulation.serve(history + text(turn, 20), reply=20, boundaries=(len(history) + 20,)).tokens
     assert len(simulation.model.slots) <= 8
     assert 1000 - 560 < simulation.serve(history[:1000] + text(50, 5)).cached_tokens <= 1000
+
+
+def test_a_conversation_whose_replies_come_back_altered_reuses_the_slots_of_those_replies():
+    simulation = Simulation("hybrid")
+    history = text(0, 30)
+    for turn in range(1, 9):
+        history += text(turn, 20)
+        request = simulation.serve(history, reply=10, system_tokens=30, boundaries=(len(history),))
+        assert request.cached_tokens == (len(history) - 20 if turn > 1 else 0)
+    assert len(simulation.model.slots) == 4
+
+
+def test_a_burst_takes_no_large_fresh_slots_for_checkpoints_that_save_little(monkeypatch):
+    monkeypatch.setattr(prefix_cache, "_LARGE_SLOT", 1)
+    simulation = Simulation("hybrid", parallel=8)
+    prompts = [text(seed, 400 if seed == 7 else 40) for seed in range(8)]
+    for prompt in prompts:
+        simulation.submit(prompt, reply=30, boundaries=(len(prompt) - 2,))
+    simulation.settle()
+    assert len(simulation.model.slots) == 8 + 1
+    assert simulation.serve(prompts[7] + text(20, 5)).cached_tokens == 398
+    simulation.serve(text(30, 40), reply=30, boundaries=(38,))
+    assert simulation.serve(text(30, 40) + text(20, 5)).cached_tokens == 38
 
 
 def test_misses_are_explained():

@@ -37,7 +37,7 @@ def cache_and_state(page_bytes, slot_bytes):
     return cache, SparseState(page_bytes, slot_bytes)
 
 
-@pytest.mark.parametrize(("page_bytes", "slot_bytes", "slots"), [(12 * MIB, 0, 0), (MIB, 63 * MIB, 3), (MIB, MIB, 14)])
+@pytest.mark.parametrize(("page_bytes", "slot_bytes", "slots"), [(12 * MIB, 0, 0), (MIB, 63 * MIB, 4), (MIB, MIB, 14)])
 def test_the_reserve_is_bounded_and_is_what_the_next_requests_get(page_bytes, slot_bytes, slots):
     cache, state = cache_and_state(page_bytes, slot_bytes)
     list(fill_reserve(cache, state, parallel=4))
