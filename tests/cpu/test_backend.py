@@ -14,6 +14,7 @@ from pillion.engine.model import ModelFile
 from pillion.engine.recipes import build_graph
 from pillion.engine.runner import Runner
 from pillion.engine.state_layout import PAGE_TOKENS, StateLayout
+from tests.support.cpu import cpu_logits
 from tests.support.reference_backend import ReferenceBackend
 from tests.support.sequences import all_logits, capacity_for
 
@@ -25,14 +26,6 @@ def load(path, cache_type="f16"):
     graph = build_graph(ModelFile(path))
     tokens = np.random.default_rng(0).integers(0, 256, LENGTH).tolist()
     return graph, StateLayout(graph, cache_type), tokens
-
-
-def cpu_logits(graph, layout, tokens, chunks=None, threads=2):
-    with closing(open_cpu(graph, layout, capacity_for(layout, len(tokens)), threads)) as backend:
-        for pool in backend.devices[0].pools:
-            pool[:] = 0xFF  # what another sequence left behind, here NaN, must not show
-        backend.devices[0].slots[:] = 0xFF
-        return all_logits(backend, layout, tokens, chunks)
 
 
 def assert_matches_reference(graph, layout, tokens, tolerance):
@@ -66,6 +59,14 @@ def test_chunks_and_threads_change_no_bit(tiny_model, family):
     assert np.isfinite(whole).all()
     for chunks, threads in ((1, 2), ([2, 3, 1, 5, 130, 7], 3), (257, 5)):
         np.testing.assert_array_equal(cpu_logits(graph, layout, tokens, chunks, threads), whole)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sharing_the_workspace_changes_no_bit(tiny_model, family, request):
+    graph, layout, tokens = load(tiny_model(family, "Q8_0"))
+    shared = cpu_logits(graph, layout, tokens[:300], [290, 1])
+    request.getfixturevalue("fences")
+    np.testing.assert_array_equal(cpu_logits(graph, layout, tokens[:300], [290, 1]), shared)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

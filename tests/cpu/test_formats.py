@@ -1,62 +1,17 @@
 """Every format's kernels against the gguf package's decoder and float64 arithmetic."""
 
-from contextlib import closing
-
 import gguf
 import numpy as np
 import pytest
 
 from pillion.engine import graph as g
-from pillion.engine.backend import Capacity, Span
-from pillion.engine.cpu import open_cpu
-from pillion.engine.state_layout import StateLayout
 from pillion.engine.tensor import Tensor
 from pillion.quant.definition import CodedFormat
 from pillion.quant.formats import FORMATS
+from tests.support.cpu import fenced, run
+from tests.support.tensors import KINDS, TOKENS, awkward_columns, decode, floats, inputs, random_tensor
 
-TOKENS = 41
-# One format for each way that an instruction set's code differs: float, narrow, wide and signed codes, tables.
-KINDS = ["F16", "Q4_1", "Q8_0", "Q6_K", "IQ3_XXS"]
-
-
-def decode(tensor):
-    with np.errstate(all="ignore"):
-        return gguf.dequantize(tensor.data, gguf.GGMLQuantizationType[tensor.format]).astype(np.float32)
-
-
-def random_tensor(name, rows, columns, experts=1, largest=None):
-    """Any bits at all, or with `largest` only blocks whose values stay below that."""
-    stored, rng = FORMATS[name], np.random.default_rng(0)
-    pool = rng.integers(0, 256, (1, 20000, stored.block_bytes), np.uint8)
-    if largest:
-        pool = pool[:, np.abs(decode(Tensor("pool", name, stored.block_values, pool))[0]).max(axis=1) < largest]
-    blocks = pool[0, rng.integers(0, pool.shape[1], (experts, rows, columns // stored.block_values))]
-    return Tensor("test.weight", name, columns, blocks.reshape(experts, rows, -1))
-
-
-def floats(values):
-    return Tensor("floats.weight", "F32", values.shape[1], values.astype(np.float32).view(np.uint8)[None])
-
-
-def awkward_columns(name):
-    """More than one panel deep, and no multiple of 256 unless the block is."""
-    return 1280 if FORMATS[name].block_values == 256 else 1216
-
-
-def inputs(columns):
-    """Rows that 8 bits hold exactly, with scales that differ along the row, and a row of zeros."""
-    rng = np.random.default_rng(1)
-    x = rng.integers(-127, 128, (TOKENS, columns)).astype(np.float64)
-    x[:, ::32] = 127 * rng.choice([-1, 1], x[:, ::32].shape)
-    x[1], x[2], x[3] = 127, -127, 0
-    return x * np.repeat(2.0 ** rng.integers(-6, 3, (TOKENS, 5)), 256, axis=1)[:, :columns]
-
-
-def run(output, *batches):
-    graph = g.Graph(output, TOKENS)
-    with closing(open_cpu(graph, StateLayout(graph), Capacity(TOKENS, TOKENS, TOKENS, (), 0), threads=2)) as backend:
-        # The graph's width stands in for the vocabulary, so tokens must stay below it.
-        return [backend.forward([Span(batch, 0, (), outputs=len(batch))]).copy() for batch in batches]
+pytestmark = pytest.mark.usefixtures("fences")
 
 
 def assert_product(got, x, weights):
@@ -66,17 +21,22 @@ def assert_product(got, x, weights):
 
 def check_dequantise(name):
     table = random_tensor(name, TOKENS, awkward_columns(name))
-    (got,) = run(g.Embedding(table), range(TOKENS))
-    np.testing.assert_array_equal(got, decode(table)[0])
+    for at_start in (False, True):
+        (got,) = run(g.Embedding(fenced(table, at_start)), range(TOKENS))
+        np.testing.assert_array_equal(got, decode(table)[0])
 
 
 def check_products(name):
     weight, x = random_tensor(name, 77, awkward_columns(name), largest=1e4), inputs(awkward_columns(name))
     sizes = [TOKENS, *range(1, 15)]
-    results = run(g.Linear(g.Embedding(floats(x)), weight), *map(range, sizes))
+    results = run(g.Linear(g.Embedding(floats(x)), fenced(weight)), *map(range, sizes))
     assert_product(results[0], x, decode(weight)[0].astype(np.float64))
     for size, result in zip(sizes, results, strict=True):
         np.testing.assert_array_equal(result, results[0][:size])
+    for at_start in (False, True):  # whole panels are read in place, where a last partial one is copied
+        product = g.Linear(g.Embedding(floats(x)), fenced(weight.row_range(0, 64), at_start))
+        for result in run(product, range(1), range(TOKENS)):
+            np.testing.assert_array_equal(result, results[0][: len(result), :64])
 
 
 def test_block_sizes_are_those_of_gguf():
@@ -94,7 +54,7 @@ def test_products_agree_with_float64_and_have_the_same_bits_at_every_batch_size(
     check_products(name)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [*KINDS, "BF16"])
 def test_on_every_instruction_set(name, isa):
     check_dequantise(name)
     check_products(name)
