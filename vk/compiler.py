@@ -1,6 +1,7 @@
 """Compiles Slang to SPIR-V with the compiler that the `slangpy` package carries, through its C interface."""
 
 import ctypes
+from array import array
 from ctypes import c_char_p, c_size_t, c_void_p
 from functools import cache
 from importlib.util import find_spec
@@ -10,6 +11,8 @@ from threading import Lock
 from pillion.vk.errors import VulkanError
 
 _TARGET_SPIRV, _LANGUAGE_SLANG, _STAGE_COMPUTE = 6, 1, 6
+_HEADER_WORDS, _OP_DECORATE, _NO_CONTRACTION = 5, 71, 42
+_FLOAT_ARITHMETIC = {129, 131, 133, 142}  # OpFAdd, OpFSub, OpFMul, OpVectorTimesScalar
 _session_lock = Lock()
 
 
@@ -42,6 +45,24 @@ def compile_shader(name: str, source: str) -> bytes:
             if slang.spCompile(request) < 0:
                 raise RuntimeError(f"shader {name} does not compile:\n{slang.spGetDiagnosticOutput(request).decode()}")
             size = c_size_t()
-            return ctypes.string_at(slang.spGetEntryPointCode(request, 0, ctypes.byref(size)), size.value)
+            code = slang.spGetEntryPointCode(request, 0, ctypes.byref(size))
+            return _with_exact_arithmetic(ctypes.string_at(code, size.value))
         finally:
             slang.spDestroyCompileRequest(request)
+
+
+def _with_exact_arithmetic(code: bytes) -> bytes:
+    """Forbids drivers to fuse or reorder arithmetic, so that shaders for different batch sizes round alike.
+
+    Slang's precise mode does not reach its SPIR-V.
+    """
+    words, added = array("I", code), array("I")
+    position, decorations = _HEADER_WORDS, 0
+    while position < len(words):
+        length, operation = divmod(words[position], 1 << 16)
+        if operation == _OP_DECORATE:
+            decorations = position
+        elif operation in _FLOAT_ARITHMETIC:
+            added.extend((3 << 16 | _OP_DECORATE, words[position + 2], _NO_CONTRACTION))
+        position += length
+    return (words[:decorations] + added + words[decorations:]).tobytes()

@@ -9,9 +9,8 @@ from pillion.engine.gpu.tiers import Tier
 
 _MATRIX_SUBGROUPS = 4
 _MOST_VALUE_SIZE = 128  # that a subgroup sums in its registers
-_MOST_SPLITS = 64
-_MOST_PARTIAL_ROWS = 128
-_SHORTEST_SPLIT = 128
+_MOST_SPLITS = 32
+_SHORTEST_SPLIT = 256
 _WORK = 8  # a score and its value take about as long, for each dimension, as this many multiply-adds in a tile
 
 
@@ -83,14 +82,15 @@ def _in_floats(builder: Builder, launch: Launch, node: g.Attention) -> None:
     threads = max(128, target.threads // 2 if prefill else target.threads)
     launch.define(THREADS=threads, TOKENS=tokens, HEADS=heads, SLICES=2 if prefill else 8, UNROLL=2 if prefill else 4)
     builder.feed(launch, whole_rows=False, input=node.queries)
-    partials = Value(0 if prefill else 4 * (size + 4) * all_heads * min(_MOST_PARTIAL_ROWS, _MOST_SPLITS * rows.most))
+    # One token leaves most of the device idle, unless several workgroups share its positions.
+    most_splits = 1 if prefill else min(_MOST_SPLITS, ceiling(4 * target.workgroups, all_heads))
+    launch.define(MOST_SPLITS=most_splits, SHORTEST_SPLIT=_SHORTEST_SPLIT)
+    partials = Value(0 if prefill else 4 * (size + 4) * all_heads * most_splits * rows.most)
     launch.write(partials=partials)
 
     def splits(counts: Counts) -> int:
-        """Few rows leave most of the device idle, unless several workgroups share a row's positions."""
-        wanted = 2 * target.workgroups // (counts.rows * all_heads // heads)
-        limits = _MOST_SPLITS, _MOST_PARTIAL_ROWS // counts.rows, _seen(node, counts) // _SHORTEST_SPLIT
-        return 1 if prefill else max(1, min(wanted, *limits))
+        # A window's first step may start before it.
+        return min(most_splits, ceiling(min(counts.depth, _seen(node, counts) + _SHORTEST_SPLIT), _SHORTEST_SPLIT))
 
     launch.grid = lambda counts: Grid(
         all_heads // heads * splits(counts), most_tiles(counts, tokens), _work(node, counts), splits(counts)

@@ -28,7 +28,7 @@ from pillion.vk.memory_types import Use
 from pillion.vk.pipelines import DiskCache, Pipelines
 from pillion.vk.transfer import Transfer
 
-_SHALLOWEST = 128
+_SHALLOWEST = 256
 
 
 class GpuDevice:

@@ -86,13 +86,14 @@ class Fusion:
             if node in self.rewritten:
                 continue
             if isinstance(node, g.Linear | g.ExpertLinear):
-                self._join(siblings[self._kinship(node)])
+                # Shares that start at a multiple of four are read faster.
+                self._join(sorted(siblings[self._kinship(node)], key=lambda each: each.weight.rows % 4))
             else:
                 inputs = {name: self._input(value) for name, value in vars(node).items() if isinstance(value, Node)}
                 self.rewritten[node] = self._add(replace(node, **inputs), node)  # type: ignore[type-var]
 
     def _kinship(self, node: g.Linear | g.ExpertLinear) -> Hashable:
-        if node.weight.rows % 4 or (isinstance(node, g.ExpertLinear) and node.scales is not None):
+        if isinstance(node, g.ExpertLinear) and (node.weight.rows % 4 or node.scales is not None):
             return node
         return *node.inputs, node.weight.format, node.weight.columns, node in self.every_token
 

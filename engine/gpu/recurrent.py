@@ -26,7 +26,9 @@ def lower_delta_net(builder: Builder, node: g.DeltaNet) -> None:
     rows, size = builder.rows_of(node), node.head_size
     lanes = gcd(8, size // 4)
     launch = builder.launch("delta_net", rows, THREADS=_THREADS, HEAD_SIZE=size, LANES=lanes)
-    launch.define(KEY_HEADS=node.keys.width // size, TOKENS=min(rows.most, 16, 2048 // size))
+    launch.define(
+        KEY_HEADS=node.keys.width // size, TOKENS=min(16, 1 << (min(rows.most, 2048 // size).bit_length() - 1))
+    )
     launch.read(layer=builder.state_offset(node))
     builder.result(launch, node)
     inputs = {name: value for name, value in vars(node).items() if isinstance(value, g.Node)}

@@ -11,7 +11,7 @@ from pillion.vk.errors import VulkanError
 
 _TOLERANCE = 0.4
 """Of the logits' spread. Rounding and a near tie between experts stay well below it, and a wrong kernel is near 1."""
-_REPEATS = 3  # pages that reach a depth at which attention is split
+_REPEATS = 4  # pages that reach a depth at which attention is split
 
 
 def agrees(backend: Backend, reference: Backend, capacity: Capacity, vocabulary_size: int) -> bool:

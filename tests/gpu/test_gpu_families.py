@@ -124,3 +124,11 @@ def test_host_memory_that_is_not_coherent_is_flushed(open_backend, adapter, hybr
     assert_close(logits, reference_logits(*hybrid)[:66], TOLERANCES[Tier.PLAIN])
     [submitter] = backend.devices[0]._submitters
     assert len(submitter.ranges) == 4 and logits.nbytes in np.asarray(submitter.ranges)[:, 4]
+
+
+def test_a_small_batch_changes_no_bit(open_backend, hybrid):
+    """So a reply is the same with or without drafts, and beside other replies."""
+    graph, layout, tokens = hybrid
+    backend = open_backend(graph, capacity_for(layout, len(tokens)))
+    alone, together = (all_logits(backend, layout, tokens[:9], size) for size in (1, [3, 6]))
+    np.testing.assert_array_equal(alone, together)

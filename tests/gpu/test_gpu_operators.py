@@ -156,3 +156,13 @@ def test_delta_net(check, size, heads, key_heads):
     queries, keys = (g.Norm(source(key_heads * size), np.full(size, size**-0.5, np.float32), 1e-6) for _ in range(2))
     strength, decay = (g.Activation(source(heads), "sigmoid") for _ in range(2))
     check(g.DeltaNet(source(heads * size), queries, keys, strength, decay, size), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 270])
+def test_a_small_batch_changes_no_bit_of_attention(open_backend, window):
+    """So a reply is the same with or without drafts. The steps cross the depth at which positions are split."""
+    graph = g.Graph(attention(16, 2, 1, window), 4096)
+    layout, tokens = StateLayout(graph), rng.integers(ROWS, size=520).tolist()
+    backend = open_backend(graph, capacity_for(layout, len(tokens)))
+    alone, together = (all_logits(backend, layout, tokens, [250, *[size] * 270]) for size in (1, 9))
+    np.testing.assert_array_equal(alone, together)

@@ -1,7 +1,8 @@
 // Attention for TOKENS tokens by HEADS query heads that share a stored head, STEP positions at a time.
 //
 // With several `args.splits`, a workgroup takes one part of the positions and leaves its sums, largest score and
-// total weight in `args.partials`, for `combine.slang`.
+// total weight in `args.partials`, for `combine.slang`. The parts depend on the token's position alone, and so do the
+// bits of its result.
 
 static const uint QUERIES = TOKENS * HEADS, QUADS = HEAD_SIZE / 4;
 static const uint STEP = 4 * THREADS / SLICES;  // for scores, SLICES threads share four positions
@@ -33,7 +34,7 @@ void compute_scores(Tile tile, uint stored_head, uint start, uint first, uint st
             UNROLLED (uint i = 0; i < 4; i++) keys[i] = key_quad(plane, position, 4 * quad + i);
             UNROLLED (uint q = 0; q < QUERIES; q++) {
                 float4 query = queries[q][quad];
-                UNROLLED (uint i = 0; i < 4; i++) sums[q] += query[i] * keys[i];
+                UNROLLED (uint i = 0; i < 4; i++) sums[q] = fma(float4(query[i]), keys[i], sums[q]);
             }
         }
     }
@@ -78,7 +79,7 @@ void add_values(inout float4 sums[QUERIES], Tile tile, uint stored_head, uint st
             values[i] = value_quad(plane, clamp(position + i, first, stop - 1), thread() % QUADS * 4);
         UNROLLED (uint q = 0; q < QUERIES; q++) {
             float4 weights = scores[q][quad];
-            UNROLLED (uint i = 0; i < 4; i++) sums[q] += weights[i] * values[i];
+            UNROLLED (uint i = 0; i < 4; i++) sums[q] = fma(float4(weights[i]), values[i], sums[q]);
         }
     }
 }
@@ -111,7 +112,7 @@ void main(uint3 workgroup: SV_GroupID) {
     sync();
 
     uint first = first_visible(tile.position(0)), stop = tile.position(TOKENS - 1) + 1;
-    uint base = first / KEY_LANES * KEY_LANES, share = CEILING(stop - base, STEP * args.splits) * STEP;
+    uint base = first / STEP * STEP, share = max(CEILING(stop - base, STEP * MOST_SPLITS) * STEP, SHORTEST_SPLIT);
     float4 sums[QUERIES] = {};
     [loop] for (uint start = base + split * share; start < min(stop, base + (split + 1) * share); start += STEP) {
         compute_scores(tile, stored_head, start, first, stop);

@@ -113,6 +113,8 @@ struct Softmax {
         if (WaveActiveAnyTrue(outgrown)) {
             tops = along_rows<true>(tops);
             EACH_ELEMENT(e) {
+                // A row that has not outgrown its reference keeps it, so that its neighbours change none of its bits.
+                if (tops[e] <= references[e] + SLACK) tops[e] = references[e];
                 float fading = exp2(references[e] - tops[e]);
                 totals[e] = totals[e] * fading;
                 UNROLLED (uint d = 0; d < VALUE_SIZE / N; d++) sums[d][e] = sums[d][e] * fading;

@@ -1,4 +1,5 @@
 // Every shader starts with this. SUBGROUP is the size that its pipeline is built for.
+// Drivers must do arithmetic as it is written, so inner loops spell out `fma`.
 
 [vk::push_constant] ConstantBuffer<Arguments> args;
 
@@ -79,6 +80,6 @@ float workgroup_reduce<bool MAXIMUM>(float value) {
 // Rounds the 32 values of eight neighbouring lanes to multiples of one scale, from -127 to 127.
 int4 quantise(float4 values, out float scale) {
     float largest = lanes_max<8>(magnitude(values));
-    scale = largest / 127;
+    scale = largest * (1.0 / 127);
     return int4(round(values * select(largest > 1e-30, 127 / largest, 0.0)));
 }

@@ -9,29 +9,30 @@ groupshared uint rows[TOKENS];
 
 void stage(Span span, uint start, uint head, uint first_column) {
     Tile tile = { 0, start, min(TOKENS, span.length - start), span };
-    UNROLLED (uint round = 0; round < CEILING(TOKENS * QUADS, THREADS); round++) {
-        uint job = round * THREADS + thread(), i = job / QUADS, quad = job % QUADS;
-        if (TOKENS * QUADS % THREADS == 0 || i < TOKENS) {
-            queries[i][quad] = read_queries(tile.row(i), head % KEY_HEADS * HEAD_SIZE + 4 * quad);
-            keys[i][quad] = read_keys(tile.row(i), head % KEY_HEADS * HEAD_SIZE + 4 * quad);
+    // A thread stays with one token, so that all its loads wait for just one look-up of the row.
+    static const uint SHARERS = THREADS / TOKENS;
+    uint i = thread() / SHARERS, row = tile.row(i), sharer = thread() % SHARERS;
+    float2 own_gates = float2(read_strength(row, head & ~3)[head & 3], read_decay(row, head & ~3)[head & 3]);
+    float4 own_queries[CEILING(QUADS, SHARERS)], own_keys[CEILING(QUADS, SHARERS)];
+    UNROLLED (uint round = 0; round < CEILING(QUADS, SHARERS); round++) {
+        uint column = head % KEY_HEADS * HEAD_SIZE + 4 * min(round * SHARERS + sharer, QUADS - 1);
+        own_queries[round] = read_queries(row, column);
+        own_keys[round] = read_keys(row, column);
+    }
+    [unroll] for (uint quad = sharer; quad < COLUMNS / 4; quad += SHARERS)
+        values[i][quad] = read_values(row, head * HEAD_SIZE + min(first_column + 4 * quad, HEAD_SIZE - 4));
+    UNROLLED (uint round = 0; round < CEILING(QUADS, SHARERS); round++)
+        if (round * SHARERS + sharer < QUADS) {
+            queries[i][round * SHARERS + sharer] = own_queries[round];
+            keys[i][round * SHARERS + sharer] = own_keys[round];
         }
-    }
-    for (uint job = thread(); job < TOKENS * COLUMNS / 4; job += THREADS) {
-        uint i = job / (COLUMNS / 4), quad = job % (COLUMNS / 4);
-        values[i][quad] = read_values(tile.row(i), head * HEAD_SIZE + min(first_column + 4 * quad, HEAD_SIZE - 4));
-    }
-    // The last threads have the least of the work above.
-    uint i = THREADS - 1 - thread();
-    if (i < TOKENS) {
-        uint row = tile.row(i);
+    if (sharer == 0) {
         rows[i] = row;
-        gates[i] = float2(read_strength(row, head & ~3)[head & 3], read_decay(row, head & ~3)[head & 3]);
+        gates[i] = own_gates;
     }
 }
 
-float2 pair_sum(float4 left, float4 right) {
-    return float2(lanes_sum<LANES>(sum_of(left)), lanes_sum<LANES>(sum_of(right)));
-}
+float total(float4 sums) { return lanes_sum<LANES>(sum_of(sums)); }
 
 [numthreads(THREADS, 1, 1)]
 void main(uint3 workgroup: SV_GroupID) {
@@ -55,24 +56,25 @@ void main(uint3 workgroup: SV_GroupID) {
         stage(span, start, head, first_column);
         sync();
         [unroll(2)] for (uint i = 0; i < min(TOKENS, span.length - start); i++) {
-            float4 key[OWN_QUADS], left_sum = 0, right_sum = 0, four_values = values[i][pair / 2];
+            // All products are taken with the state as it was, so that their sums cross the lanes together.
+            float4 key[OWN_QUADS], sums[5] = {}, four_values = values[i][pair / 2];
             UNROLLED (uint q = 0; q < OWN_QUADS; q++) {
                 key[q] = keys[i][q * LANES + member];
-                left_sum += left[q] * key[q];
-                right_sum += right[q] * key[q];
-            }
-            float strength = gates[i].x, decay = gates[i].y;
-            float2 value = pair % 2 == 0 ? four_values.xy : four_values.zw;
-            float2 change = strength * (value - decay * pair_sum(left_sum, right_sum));
-            left_sum = right_sum = 0;
-            UNROLLED (uint q = 0; q < OWN_QUADS; q++) {
                 float4 query = queries[i][q * LANES + member];
-                left[q] = left[q] * decay + key[q] * change.x;
-                right[q] = right[q] * decay + key[q] * change.y;
-                left_sum += left[q] * query;
-                right_sum += right[q] * query;
+                sums[0] = fma(left[q], key[q], sums[0]);
+                sums[1] = fma(right[q], key[q], sums[1]);
+                sums[2] = fma(left[q], query, sums[2]);
+                sums[3] = fma(right[q], query, sums[3]);
+                sums[4] = fma(key[q], query, sums[4]);
             }
-            float2 result = pair_sum(left_sum, right_sum);
+            float2 recalled = float2(total(sums[0]), total(sums[1])), answered = float2(total(sums[2]), total(sums[3]));
+            float strength = gates[i].x, decay = gates[i].y;
+            float2 change = strength * ((pair % 2 == 0 ? four_values.xy : four_values.zw) - decay * recalled);
+            UNROLLED (uint q = 0; q < OWN_QUADS; q++) {
+                left[q] = fma(key[q], float4(change.x), left[q] * decay);
+                right[q] = fma(key[q], float4(change.y), right[q] * decay);
+            }
+            float2 result = decay * answered + total(sums[4]) * change;
             if (member == 0 && column < HEAD_SIZE)
                 store_float2(args.output, (rows[i] * OUTPUT_STRIDE + head * HEAD_SIZE + column) / 2, result);
         }

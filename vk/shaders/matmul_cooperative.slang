@@ -10,15 +10,6 @@ static const uint STAGED_PARTS = (TILE_ROWS + TILE_ITEMS) * LINE, RESULT_PARTS =
 
 groupshared uint4 tile[STAGED_PARTS > RESULT_PARTS ? STAGED_PARTS : RESULT_PARTS];
 
-// Drivers may otherwise distribute the scale over the difference, and lose the low bits.
-half2 exact_difference(half2 a, half2 b) {
-    return spirv_asm {
-        %difference:$$half2 = OpFSub $a $b;
-        OpDecorate %difference NoContraction;
-        result:$$half2 = OpCopyObject %difference
-    };
-}
-
 // Values 4i to 4i + 3 as float16, in the order 0 2 1 3.
 uint2 weight_halves(Group group, uint index, uint i) {
 #if CODED
@@ -27,8 +18,8 @@ uint2 weight_halves(Group group, uint index, uint i) {
     uint2 result;
     UNROLLED (uint odd = 0; odd < 2; odd++) {
         half2 codes = bit_cast<half2>(group.codes[i] >> 8 * odd & 0x00FF00FF | 0x64006400);
-        half2 values = exact_difference(codes, half2(1024 + ZERO_POINT)) * half(group.scales[run]);
-        result[odd] = bit_cast<uint>(HAS_MINIMUM ? values - half(group.minimums[run]) : values);
+        half2 scale = half(group.scales[run]), offset = half(-group.minimums[run]);
+        result[odd] = bit_cast<uint>(fma(codes - half2(1024 + ZERO_POINT), scale, offset));
     }
     return result;
 #else

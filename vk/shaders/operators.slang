@@ -31,7 +31,7 @@ float4 rotate(float4 x, float4 partner, uint4 turns, uint position) {
                 uint run = min((round * THREADS + thread()) / TEAM, RUNS - 1); \
                 uint offset = 4 * (turn * TEAM + thread() % TEAM), c = run * SIZE + min(offset, (SIZE - 1) / 4 * 4); \
                 float4 values = select(offset + uint4(0, 1, 2, 3) < SIZE, quad, 0.0); \
-                sums[round] += dot(values, values); \
+                sums[round] += sum_of(values * values); \
             } \
         UNROLLED (uint round = 0; round < CEILING(RUNS, THREADS / TEAM); round++) { \
             float sum = RUNS == 1 ? workgroup_reduce<false>(sums[round]) : lanes_sum<SUBGROUP>(sums[round]); \

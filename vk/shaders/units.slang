@@ -22,7 +22,8 @@ Unit weight_unit(Group group, uint index, uint unit) {
         UNROLLED (uint i = 0; i < 4; i++) result.parts[side][i] = group.codes[4 * side + i] ^ CODE_SHIFT * 0x01010101u;
         uint run = side * RUNS / 2;
         factors[side] = group.scales[run];
-        factors[2 + side] = group.scales[run] * (CODE_SHIFT - ZERO_POINT) - group.minimums[run];
+        float shift = CODE_SHIFT - ZERO_POINT;
+        factors[2 + side] = shift != 0 ? fma(group.scales[run], shift, -group.minimums[run]) : -group.minimums[run];
     }
     result.parts[2] = asuint(factors);
     return result;
@@ -33,18 +34,19 @@ float multiply_add(Unit weights, Unit x, float sum) {
     int early = dot_bytes(weights.parts[0], x.parts[0], 0);
     bool offset = HAS_MINIMUM || CODE_SHIFT != ZERO_POINT;
 #if RUNS == 1
-    sum += factors.x * scale_and_sums.x * dot_bytes(weights.parts[1], x.parts[1], early);
-    return offset ? sum + factors.z * (scale_and_sums.y + scale_and_sums.z) : sum;
+    sum = fma(factors.x * scale_and_sums.x, float(dot_bytes(weights.parts[1], x.parts[1], early)), sum);
+    return offset ? fma(factors.z, scale_and_sums.y + scale_and_sums.z, sum) : sum;
 #else
-    sum += scale_and_sums.x * (factors.x * early + factors.y * dot_bytes(weights.parts[1], x.parts[1], 0));
-    return offset ? sum + factors.z * scale_and_sums.y + factors.w * scale_and_sums.z : sum;
+    float late = factors.y * dot_bytes(weights.parts[1], x.parts[1], 0);
+    sum = fma(scale_and_sums.x, fma(factors.x, float(early), late), sum);
+    return offset ? fma(factors.z, scale_and_sums.y, fma(factors.w, scale_and_sums.z, sum)) : sum;
 #endif
 }
 #else
 Unit weight_unit(Group group, uint index, uint unit) { return { { asuint(weight_quad(group, index, unit)) } }; }
 
 float multiply_add(Unit weights, Unit x, float sum) {
-    UNROLLED (uint i = 0; i < 4; i++) sum += asfloat(weights.parts[0][i]) * asfloat(x.parts[0][i]);
+    UNROLLED (uint i = 0; i < 4; i++) sum = fma(asfloat(weights.parts[0][i]), asfloat(x.parts[0][i]), sum);
     return sum;
 }
 #endif

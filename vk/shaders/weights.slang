@@ -11,7 +11,8 @@ uint64_t weight_row(uint expert, uint row) {
 float4 weight_quad(Group group, uint index, uint i) {
 #if CODED
     uint run = i * RUNS / 8;
-    return (unpack_bytes(group.codes[i]) - ZERO_POINT) * group.scales[run] - group.minimums[run];
+    float4 codes = ZERO_POINT ? unpack_bytes(group.codes[i]) - ZERO_POINT : unpack_bytes(group.codes[i]);
+    return fma(codes, float4(group.scales[run]), float4(-group.minimums[run]));
 #elif COLUMNS % 32
     return select(32 * index + 4 * i + uint4(0, 1, 2, 3) < COLUMNS, group.values[i], 0.0);
 #else
