@@ -10,9 +10,10 @@ from threading import Lock
 from typing import Any, Self
 
 from pillion.engine import portable
-from pillion.engine.backend import Progress
+from pillion.engine.backend import Capacity, Progress
 from pillion.engine.backend_choice import choose_backend
 from pillion.engine.cache.prefix_cache import PrefixCache
+from pillion.engine.draft_model import DraftModel
 from pillion.engine.errors import ContextOverflowError, RequestError
 from pillion.engine.model import ModelFile, resolve
 from pillion.engine.options import Conversation, Options
@@ -21,6 +22,7 @@ from pillion.engine.reply import Reply
 from pillion.engine.scheduling.budget import Footprint, plan_memory
 from pillion.engine.scheduling.drafting import Drafter
 from pillion.engine.scheduling.job import Job
+from pillion.engine.scheduling.model_guessing import ModelGuesser
 from pillion.engine.scheduling.pacing import first_pacer
 from pillion.engine.scheduling.request import Stopwatch
 from pillion.engine.scheduling.scheduler import Scheduler
@@ -70,14 +72,27 @@ class Engine:
             layout.slot_bytes,
             choice.batch_tokens,
         )
-        plan = self._plan = plan_memory(footprint, settings, portable.total_memory(), choice.workspace_bytes)
+        draft = None
+        if settings.draft:
+            draft_file = opened.enter_context(ModelFile(resolve(fspath(settings.draft), progress)))
+            draft = DraftModel(draft_file, file, settings, progress)
+
+        def workspace_bytes(capacity: Capacity) -> int:
+            return choice.workspace_bytes(capacity) + (draft.memory(capacity.context) if draft else 0)
+
+        plan = self._plan = plan_memory(footprint, settings, portable.total_memory(), workspace_bytes)
         self.context = plan.capacity.context
         backend = choice.open(plan.capacity)
         opened.callback(backend.close)
+        if draft:
+            draft.open(self.context, graph.vocabulary_size)
+            opened.callback(draft.close)
 
         cache = PrefixCache(plan.pools, plan.slots, plan.capacity.batch_tokens, backend)
         pacer = first_pacer(graph, plan.capacity.batch_tokens, settings.parallel)
-        drafter = Drafter(self._codec.tokenizer.end_tokens, cache.is_recurrent) if settings.speculation else None
+        guesser = ModelGuesser(draft) if draft else None
+        end_tokens = self._codec.tokenizer.end_tokens
+        drafter = Drafter(end_tokens, cache.is_recurrent, guesser) if settings.speculation else None
         scheduler = Scheduler[Job](cache, plan.capacity, settings.parallel, pacer, drafter, self._is_numeric)
         self._worker = Worker(backend, scheduler, settings.queue)
         opened.callback(self._worker.stop)

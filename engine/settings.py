@@ -46,6 +46,7 @@ class Settings:
     device: str = "auto"
     cache_type: "CacheType" = "f16"
     speculation: bool = True  # check guesses at a reply's next tokens beside each token
+    draft: str | PathLike[str] | None = None  # a small model that makes guesses too
     chat_template: str | None = None  # Jinja source, in place of the file's
     state_dir: str | PathLike[str] | None = None
     auto_snapshots: bool = False
@@ -67,6 +68,8 @@ class Settings:
                 raise SettingError(f"{name}: {error}") from None
         if self.cache_type not in _CACHE_TYPES:
             raise SettingError(f"cache_type must be {' or '.join(_CACHE_TYPES)}, not {self.cache_type!r}")
+        if self.draft and not self.speculation:
+            raise SettingError("a draft model is of no use with speculation turned off")
         if not (isinstance(self.state_days, int | float) and self.state_days > 0):
             raise SettingError(f"state_days must be a number above 0, not {self.state_days!r}")
 

@@ -25,6 +25,10 @@ class Totals:
     snapshots_restored: int = 0
     seconds: Timings = field(default_factory=Timings)
 
+    def count_request(self, ending: str) -> None:
+        # A new dictionary, so that a status being copied never sees one change.
+        self.requests = self.requests | {ending: self.requests.get(ending, 0) + 1}
+
 
 @dataclass(frozen=True)
 class MemoryUse:

@@ -83,6 +83,7 @@ ENGINE = (
     Option(["--device"], metavar="auto|cpu|vulkan[:N]", default=Settings.device, help="Where the model runs."),
     CACHE_TYPE,
     Option(["--speculation/--no-speculation"], default=Settings.speculation, help="Guess ahead; the text is the same."),
+    Option(["--draft", "--model-draft"], metavar="MODEL", help="A small model of the same family that guesses too."),
     Option(
         ["chat_template", "--chat-template-file"],
         type=File(encoding="utf-8-sig"),

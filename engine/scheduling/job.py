@@ -1,18 +1,19 @@
 """A request, with what turns its logits into a reply and carries that to another thread."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from itertools import count
+from operator import add
 from queue import SimpleQueue
 from threading import Event
 
 from pillion.engine.backend import Span
 from pillion.engine.cache.prefix_cache import Lease
 from pillion.engine.errors import PillionError
-from pillion.engine.events import Delta, FinishReason, Logprob, Outcome
+from pillion.engine.events import Delta, FinishReason, Logprob, Outcome, Timings
 from pillion.engine.graph import Floats
 from pillion.engine.scheduling.request import Request
-from pillion.engine.status import RequestStatus
+from pillion.engine.status import RequestStatus, Totals
 from pillion.engine.text import Generation, Prompt
 
 WAKE_SECONDS = 0.5  # on Windows, Ctrl-C does not interrupt a wait
@@ -103,6 +104,15 @@ class Job(Request):
             raise self.result
         assert self.result
         return self.result
+
+    def add_to(self, totals: Totals) -> None:
+        totals.count_request(self.result.finish_reason if isinstance(self.result, Outcome) else "failed")
+        totals.prompt_tokens += self.prompt_tokens
+        totals.cached_tokens += self.cached_tokens
+        totals.completion_tokens += len(self.tokens) - self.prompt_tokens
+        totals.drafted_tokens += self.drafted_tokens
+        totals.accepted_tokens += self.accepted_tokens
+        totals.seconds = Timings(*map(add, astuple(totals.seconds), astuple(self.stopwatch.timings)))
 
     def status(self) -> RequestStatus:
         completion = len(self.tokens) - self.prompt_tokens

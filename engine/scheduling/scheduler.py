@@ -108,7 +108,7 @@ class Scheduler(Generic[R]):
             if self.drafter:
                 self.drafter.costs.forget_plain_steps()
         elif self.drafter and not any(request.is_rewound for request, _ in batch):
-            self.drafter.costs.record(len(batch), sum(len(span.tokens) for _, span in batch), seconds)
+            self.drafter.record(len(batch), sum(len(span.tokens) for _, span in batch), seconds)
 
     def commit(self, request: R, position: int) -> None:
         """The request's state has reached `position`, perhaps through drafted tokens that the reply did not take."""

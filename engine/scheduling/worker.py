@@ -4,9 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import astuple
 from functools import partial
-from operator import add
 from queue import Empty, SimpleQueue
 from threading import Condition, Event, Thread
 from time import perf_counter
@@ -14,7 +12,7 @@ from typing import TypeVar
 
 from pillion.engine.backend import Backend, Span
 from pillion.engine.errors import BusyError, ClosedError, GenerationError, PillionError, SnapshotError, StateLostError
-from pillion.engine.events import FinishReason, Outcome, Timings
+from pillion.engine.events import FinishReason, Outcome
 from pillion.engine.graph import Floats
 from pillion.engine.scheduling.job import Job
 from pillion.engine.scheduling.scheduler import Scheduler
@@ -52,12 +50,12 @@ class Worker:
                 raise ClosedError("the engine is shutting down")
             if not job.in_background:
                 if len(self._accepted) >= self.scheduler.seats + self._queue_limit:
-                    self._count("refused")
+                    self.totals.count_request("refused")
                     message = f"the engine is busy with {len(self._accepted)} requests, and its queue is full"
                     raise BusyError(message, self._retry_after())
                 self._accepted[job] = None
             job.stopwatch.switch("queue")
-            self._inbox.put(partial(self.scheduler.add, job))
+            self._inbox.put(partial(self._add, job))
 
     def cancel(self, job: Job) -> None:
         """Takes no lock, so the garbage collector may call it."""
@@ -238,6 +236,10 @@ class Worker:
         for job, failure in failures:
             self._fail(job, failure)
 
+    def _add(self, job: Job) -> None:
+        if not job.ended.is_set():  # a breakdown fails the jobs that are still in the inbox too
+            self.scheduler.add(job)
+
     def _cancel(self, job: Job) -> None:
         if job in self._lent:
             self._lent.remove(job)
@@ -286,21 +288,10 @@ class Worker:
         with self._lock:
             self._accepted.pop(job, None)
             if job.generation:
-                self._count(result.finish_reason if isinstance(result, Outcome) else "failed")
-                totals = self.totals
-                totals.prompt_tokens += job.prompt_tokens
-                totals.cached_tokens += job.cached_tokens
-                totals.completion_tokens += len(job.tokens) - job.prompt_tokens
-                totals.drafted_tokens += job.drafted_tokens
-                totals.accepted_tokens += job.accepted_tokens
-                totals.seconds = Timings(*map(add, astuple(totals.seconds), astuple(job.stopwatch.timings)))
+                job.add_to(self.totals)
             job.ended.set()
             job.deltas.put(None)
             self._lock.notify_all()
-
-    def _count(self, ending: str) -> None:
-        # A new dictionary, so that a status being copied never sees one change.
-        self.totals.requests = self.totals.requests | {ending: self.totals.requests.get(ending, 0) + 1}
 
     def _retry_after(self) -> int:
         """About how long it takes for one of the running requests to end."""

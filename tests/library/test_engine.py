@@ -208,6 +208,19 @@ def test_nobody_is_left_waiting_if_the_scheduler_itself_fails(engine, monkeypatc
     assert not engine.status().accepting
 
 
+def test_a_request_that_a_breakdown_failed_in_the_inbox_is_not_run_afterwards(engine, monkeypatch):
+    monkeypatch.setattr(Scheduler, "record", lambda *_: 1 / 0)
+    with Gate(engine) as gate:
+        replies = [engine.complete("Hello")]
+        gate.reached()
+        replies.append(engine.complete("Goodbye"))
+    for reply in replies:
+        with pytest.raises(GenerationError):
+            reply.text()
+    engine.close()
+    assert engine.status().totals.requests == {"failed": 2}
+
+
 def test_draining_refuses_new_requests_and_finishes_accepted_ones(engine):
     with Gate(engine) as gate:
         reply = engine.complete("Hello", max_tokens=5, **GREEDY)

@@ -4,9 +4,9 @@ from unittest import mock
 
 import pytest
 
-from pillion.engine import Constraint, Engine, GenerationError
-from pillion.engine.scheduling.drafting import StepCosts
+from pillion.engine import Constraint, Engine, GenerationError, SettingError
 from pillion.engine.scheduling.guessing import Guesser
+from pillion.engine.scheduling.step_costs import StepCosts
 from pillion.engine.text import Generation
 from tests.support.engines import recorded_logits, token_ids
 
@@ -73,6 +73,33 @@ def test_a_failure_within_a_draft_keeps_the_tokens_before_it(tiny_model, monkeyp
             deltas.extend(engine.complete(first.prompt_tokens, temperature=0, ignore_eos=True).deltas())
         assert deltas == expected[:4]
         assert engine.status().memory.state_active == 0
+
+
+@pytest.mark.parametrize(("family", "draft_family"), [("llama", "llama"), ("gemma3", "gemma3"), ("qwen35moe", "llama")])
+def test_a_draft_model_changes_nothing_and_is_always_right_about_itself(tiny_model, monkeypatch, family, draft_family):
+    monkeypatch.setattr(StepCosts, "plain_seconds", lambda *_: 1000.0)
+    monkeypatch.setattr(Guesser, "guesses", lambda *_: iter(()))
+    prompts = token_ids(0, 300), token_ids(0, 300)[:150] + token_ids(1, 20)
+    results = []
+    for settings in ({"speculation": False}, {"draft": tiny_model(draft_family)}):
+        with Engine(tiny_model(family), threads=1, context=360, **settings) as engine, recorded_logits() as logits:
+            texts = [engine.complete(prompt, max_tokens=70, temperature=0).text() for prompt in prompts]
+            results.append((texts, logits))
+            totals = engine.status().totals
+    assert results[0] == results[1]
+    assert totals.drafted_tokens > 10
+    assert (totals.accepted_tokens == totals.drafted_tokens) == (family == draft_family)
+
+
+def test_a_draft_model_counts_in_the_memory_and_an_unsuitable_one_is_refused(tiny_model, smollm):
+    with Engine(tiny_model(), threads=1) as alone, Engine(tiny_model(), threads=1, draft=tiny_model()) as drafting:
+        assert drafting.status().memory.workspace - alone.status().memory.workspace > alone.status().memory.weights
+    with pytest.raises(SettingError, match="recurrent"):
+        Engine(tiny_model(), draft=tiny_model("qwen35moe"))
+    with pytest.raises(SettingError, match="vocabulary"):
+        Engine(tiny_model(), draft=smollm)
+    with pytest.raises(SettingError, match="turned off"):
+        Engine(tiny_model(), draft=tiny_model(), speculation=False)
 
 
 def test_a_real_model_quotes_in_fewer_steps(smollm):

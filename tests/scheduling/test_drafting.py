@@ -1,11 +1,14 @@
 import random
-from itertools import islice
+from itertools import cycle, islice
+from unittest.mock import Mock, patch
 
 import pytest
 
-from pillion.engine.scheduling.drafting import MOST_REPLIES, Drafter, StepCosts
+from pillion.engine.scheduling.drafting import MOST_REPLIES, Drafter
 from pillion.engine.scheduling.guessing import Guesser
+from pillion.engine.scheduling.model_guessing import ModelGuesser
 from pillion.engine.scheduling.request import Request
+from pillion.engine.scheduling.step_costs import StepCosts
 from tests.support.simulation import KINDS, Simulation, Soothsayer, continuation, text
 
 QUOTING = text(0, 200) + text(0, 40)
@@ -89,6 +92,42 @@ def test_other_replies_and_a_recurrent_state_shorten_a_draft():
 def test_a_draft_keeps_to_its_room_and_stops_before_an_end_token():
     assert len(drafted(Drafter(set(), False), QUOTING, room=3)) == 3
     assert drafted(Drafter({QUOTING[43]}, False), QUOTING) == QUOTING[40:43]
+
+
+def with_model(seconds_per_guess, answer, backlog=1):
+    """A drafter whose plain step takes a second, and a model whose guesses are `answer`s."""
+    model = Mock(backlog=lambda tokens: backlog, guess=Mock(side_effect=lambda tokens, count: [answer] * count))
+    drafter = Drafter(set(), False, ModelGuesser(model))
+    drafter.costs.record(1, 1, 1.0)
+    clock = cycle([0.0, seconds_per_guess])
+    return drafter, model, patch("pillion.engine.scheduling.model_guessing.perf_counter", lambda: next(clock))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "is_right", "lengths"), [(0.1, True, (5, 15)), (0.1, False, (0, 0)), (99, True, (0, 0))]
+)
+def test_a_model_drafts_more_the_better_it_does_and_stops_when_wrong_or_slow(seconds, is_right, lengths):
+    drafter, model, clock = with_model(seconds, answer=7 if is_right else 8)
+    request = Request(tokens=[0], max_length=10_000)
+    request.guesser = Mock(guesses=lambda tokens: iter(()))
+    with clock:
+        for _ in range(80):
+            draft = drafter.draft({request: 100}, 32).get(request, [])
+            request.tokens += [7] * (1 + len(draft) * is_right)
+    assert model.guess.called
+    assert lengths[0] <= len(draft) <= lengths[1]
+
+
+def test_a_model_is_not_asked_while_the_look_up_does_better_or_the_prompt_is_long_and_the_reply_short():
+    drafter, model, _ = with_model(0, answer=7)
+    assert drafted(drafter, QUOTING)[0] == QUOTING[40]
+    assert not model.guess.called
+    drafter, model, _ = with_model(0, answer=7, backlog=400)
+    request = Request(tokens=[0], max_length=10_000)
+    request.tokens += range(1, 11)
+    assert drafter.draft({request: 100}, 32) == {}
+    request.tokens += range(11, 51)
+    assert drafter.draft({request: 100}, 32)[request][0] == 7
 
 
 def test_one_stalled_step_does_not_count_and_a_dear_size_is_tried_again_in_time():

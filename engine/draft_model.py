@@ -1,0 +1,73 @@
+"""A small model on the CPU that guesses a larger one's next tokens. It holds the state of one sequence."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pillion.engine.backend import Backend, Capacity, Progress, Span
+from pillion.engine.backend_choice import choose_backend
+from pillion.engine.cache.pool import pages_for
+from pillion.engine.cache.tree import common_length
+from pillion.engine.errors import SettingError
+from pillion.engine.model import ModelFile
+from pillion.engine.recipes import build_graph
+from pillion.engine.settings import Settings
+from pillion.engine.state_layout import StateLayout
+
+_CHUNK = 256
+_TOKENS_KEY = "tokenizer.ggml.tokens"
+
+
+class DraftModel:
+    """It can be sized before it is opened."""
+
+    _backend: Backend
+
+    def __init__(self, file: ModelFile, target: ModelFile, settings: Settings, progress: Progress | None) -> None:
+        graph = build_graph(file)
+        self._layout = StateLayout(graph, settings.cache_type)
+        if self._layout.slot_bytes:
+            raise SettingError("the draft model has recurrent state, which cannot step back; choose another")
+        # Sizes of one family often differ in the tokens at the end.
+        pairs = list(zip(file.metadata.texts(_TOKENS_KEY), target.metadata.texts(_TOKENS_KEY), strict=False))
+        if any(own != other for own, other in pairs):
+            raise SettingError("the draft model has another vocabulary than the model; choose one of the same family")
+        self._shared_tokens = min(len(pairs), graph.vocabulary_size)
+        self._weight_bytes = sum(tensor.data.nbytes for tensor in file.tensors.values())
+        self._choice = choose_backend(graph, self._layout, replace(settings, device="cpu"), progress)
+        self._read: list[int] = []
+
+    def memory(self, context: int) -> int:
+        state = pages_for(context) * sum(pool.page_bytes for pool in self._layout.pools)
+        return self._weight_bytes + state + self._choice.workspace_bytes(self._capacity(context))
+
+    def open(self, context: int, vocabulary_size: int) -> None:
+        self._shared_tokens = min(self._shared_tokens, vocabulary_size)
+        self._pages = [range(pages_for(context))] * len(self._layout.pools)
+        self._backend = self._choice.open(self._capacity(context))
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def backlog(self, tokens: list[int]) -> int:
+        """How many tokens it must read before it can guess the one after them."""
+        return max(1, len(tokens) - common_length(self._read, tokens))
+
+    def guess(self, tokens: list[int], count: int) -> list[int]:
+        """The likeliest next tokens. If it is over a chunk behind, it only reads one, so that no step takes long."""
+        backlog = self.backlog(tokens)
+        del self._read[len(tokens) - backlog :]
+        guesses = [self._next_after(tokens[-backlog:][:_CHUNK])]
+        if backlog > _CHUNK:
+            return []
+        while len(guesses) < count:
+            guesses.append(self._next_after(guesses[-1:]))
+        return guesses
+
+    def _next_after(self, tokens: Sequence[int]) -> int:
+        known = [min(token, self._shared_tokens - 1) for token in tokens]
+        logits = self._backend.forward([Span(known, len(self._read), self._pages)])
+        self._read += tokens
+        return int(logits[0, : self._shared_tokens].argmax())
+
+    def _capacity(self, context: int) -> Capacity:
+        return Capacity(_CHUNK, 1, context, (pages_for(context),) * len(self._layout.pools), 0)
