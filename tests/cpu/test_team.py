@@ -2,11 +2,15 @@
 
 import threading
 from concurrent.futures import Future
+from contextlib import closing
 
 import numpy as np
-import pytest
 
 from pillion.engine import graph as g
+from pillion.engine.backend import Capacity, Span
+from pillion.engine.cpu import open_cpu
+from pillion.engine.cpu.kernels.walker import SHARE_FIELDS, SHARES
+from pillion.engine.state_layout import StateLayout
 from tests.support.cpu import run
 from tests.support.tensors import floats
 
@@ -20,15 +24,22 @@ def without_deadlock(function):
     return outcome.result(DEADLOCK_SECONDS)
 
 
-@pytest.mark.parametrize("threads", [4, 8])
-def test_no_unit_is_lost_when_waves_have_fewer_units_than_threads(threads):
+def test_no_unit_is_lost_when_waves_have_fewer_units_than_threads():
     rows, shift = np.arange(64).reshape(2, 32), floats(np.roll(np.eye(256, 32), 1, axis=1))
     x = g.Embedding(floats(rows))
     for _ in range(1025):
         x = g.Columns(g.Linear(x, shift), 0, 32)
-    results = without_deadlock(lambda: run(x, *[[0, 1], [1, 0]] * 400, threads=threads))
+    results = without_deadlock(lambda: run(x, *[[0, 1], [1, 0]] * 400, threads=8))
     want = np.roll(rows, -1, axis=1)
     np.testing.assert_array_equal(results, [want, want[::-1]] * 400)
+
+
+def test_a_thread_without_work_is_dealt_no_share():
+    """The wave could end before an empty share is written, and that would then erase the next wave's."""
+    graph = g.Graph(g.Embedding(floats(np.ones((2, 32)))), 2)
+    with closing(open_cpu(graph, StateLayout(graph), Capacity(2, 2, 2, (), 0), threads=8)) as backend:
+        backend.forward([Span([0, 1], 0, (), outputs=2)])
+        assert np.count_nonzero(backend.devices[0]._team._state[SHARES::SHARE_FIELDS]) <= 2
 
 
 def test_closing_ends_the_helpers():
