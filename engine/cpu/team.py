@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 from pillion.engine import portable
-from pillion.engine.cpu.kernels.walker import SHARE_FIELDS, SHARES, THREADS, YIELD, Walk
+from pillion.engine.cpu.kernels.walker import CLOSED, SHARE_FIELDS, SHARES, THREADS, YIELD, Walk
 from pillion.engine.device import Segment
 from pillion.quant.simd.kernel import pack
 
@@ -17,7 +17,7 @@ class Team:
         self._state = portable.allocate(8 * (SHARES + threads * SHARE_FIELDS)).view(np.int64)
         self._state[THREADS], self._state[YIELD] = threads, portable.yield_function()
         self._walks: list[ctypes.Array[ctypes.c_char]] = []
-        self._wanted, self._closed = threading.Event(), False
+        self._wanted = threading.Event()
         self._helpers = [
             threading.Thread(
                 target=self._help, args=(self._walk(number, 0),), name=f"pillion-cpu-{number}", daemon=True
@@ -38,7 +38,7 @@ class Team:
         self._wanted.clear()
 
     def close(self) -> None:
-        self._closed = True
+        self._state[CLOSED] = 1
         self._wanted.set()
         for helper in self._helpers:
             helper.join()
@@ -49,5 +49,5 @@ class Team:
 
     def _help(self, walk: int) -> None:
         work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._walker)
-        while self._wanted.wait() and not self._closed:
+        while self._wanted.wait() and not self._state[CLOSED]:
             work(walk)

@@ -14,7 +14,7 @@ from pillion.quant.simd.isa import TARGET
 from pillion.quant.simd.kernel import int32_at, int64_at, kernel, native, reader, set_int64, traced
 from pillion.quant.simd.values import BUILDER, I64, Value, pointer
 
-THREADS, YIELD, RUNNING, WAVE, UNFINISHED, SHARES = 0, 1, 2, 16, 17, 32
+THREADS, YIELD, RUNNING, CLOSED, WAVE, UNFINISHED, SHARES = 0, 1, 2, 3, 16, 17, 32
 SHARE_FIELDS = 16
 """Indices of int64, spaced to keep cache lines apart. A thread's share is its first unit and, 32 bits up, its end."""
 CALL_FIELDS = ENTRY, ARGUMENTS, COUNT, UNITS_EACH, UNITS = range(5)
@@ -135,6 +135,8 @@ def walker() -> Callable[[int], int]:
                 spins += 1
                 pause()
                 if spins % _SPINS_PER_YIELD == 0:
+                    if not first_wave and observe(team, CLOSED):  # on a busy machine the spinning can last seconds
+                        break
                     invoke(int64_at(team, YIELD))
         return 0
 
