@@ -138,7 +138,8 @@ def test_one_stalled_step_does_not_count_and_a_dear_size_is_tried_again_in_time(
     for _ in range(5):
         costs.record(1, 4, 20)
     assert costs.of(1, 4) == 10
-    for _ in range(300):
+    assert costs.of(1, 8) == 22  # at the same cost for each row
+    for _ in range(800):
         costs.record(1, 1, 2)
     assert costs.of(1, 4) < 2
 
