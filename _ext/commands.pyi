@@ -23,6 +23,7 @@ class Queue:
 
 class Submitter:
     buffers: NDArray[np.uint64]
+    polls: bool
     ranges: NDArray[np.uint64]
     def __init__(self, queue: Queue, fence: int) -> None: ...
     @property

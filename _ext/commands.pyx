@@ -14,7 +14,8 @@ from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint32_t, uint64_t
 FUNCTIONS = (
     "vkBeginCommandBuffer", "vkEndCommandBuffer", "vkCmdBindPipeline", "vkCmdPushConstants", "vkCmdDispatch",
     "vkCmdPipelineBarrier", "vkCmdCopyBuffer", "vkCmdFillBuffer", "vkCmdResetQueryPool", "vkCmdWriteTimestamp",
-    "vkQueueSubmit", "vkWaitForFences", "vkResetFences", "vkFlushMappedMemoryRanges", "vkInvalidateMappedMemoryRanges",
+    "vkQueueSubmit", "vkGetFenceStatus", "vkWaitForFences",
+    "vkResetFences", "vkFlushMappedMemoryRanges", "vkInvalidateMappedMemoryRanges",
 )
 
 
@@ -30,6 +31,8 @@ cpdef enum Kind:
 
 cdef enum:
     PUSH_SIZE = 128
+    MOST_POLLS = 100000
+    NOT_READY = 1
     SUBMIT_INFO = 4
     COMMAND_BUFFER_BEGIN_INFO = 42
     MEMORY_BARRIER = 46
@@ -86,6 +89,7 @@ cdef struct Functions:
     void (*reset_queries)(Handle, Handle, uint32_t, uint32_t) noexcept nogil
     void (*timestamp)(Handle, uint32_t, Handle, uint32_t) noexcept nogil
     int32_t (*submit)(Handle, uint32_t, SubmitInfo *, Handle) noexcept nogil
+    int32_t (*fence_status)(Handle, Handle) noexcept nogil
     int32_t (*wait)(Handle, uint32_t, Handle *, uint32_t, uint64_t) noexcept nogil
     int32_t (*reset)(Handle, uint32_t, Handle *) noexcept nogil
     int32_t (*flush)(Handle, uint32_t, const void *) noexcept nogil
@@ -150,11 +154,15 @@ cdef class Queue:
         cdef MemoryBarrier barrier = MemoryBarrier(MEMORY_BARRIER, NULL, writes, reads | writes)
         self.vk.barrier(buffer, stages, stages | STAGE_HOST, 0, 1, &barrier, 0, NULL, 0, NULL)
 
-    cdef int32_t run(self, const Handle *buffer, Handle fence) noexcept nogil:
+    cdef int32_t run(self, const Handle *buffer, Handle fence, bint polls) noexcept nogil:
         cdef SubmitInfo submit = SubmitInfo(SUBMIT_INFO, NULL, 0, NULL, NULL, 1, buffer, 0, NULL)
         PyThread_acquire_lock(self.lock, WAIT_LOCK)
         cdef int32_t result = self.vk.submit(self.queue, 1, &submit, fence)
         PyThread_release_lock(self.lock)
+        if result == 0 and polls:
+            for _ in range(MOST_POLLS):
+                if self.vk.fence_status(self.device, fence) != NOT_READY:
+                    break
         return result or self.vk.wait(self.device, 1, &fence, 1, UINT64_MAX) or self.vk.reset(self.device, 1, &fence)
 
 
@@ -162,10 +170,12 @@ cdef class Submitter:
     """Submits the command buffers in `buffers` one after another, waiting for each. It can serve as a segment.
 
     `ranges` holds a VkMappedMemoryRange in each row, which is flushed before them and invalidated after.
+    With `polls`, it keeps its core busy for a while before it sleeps, since waking takes as long as a short submit.
     """
 
     cdef Queue queue
     cdef Handle fence
+    cdef public bint polls
     cdef public const uint64_t[::1] buffers
     cdef public const uint64_t[:, ::1] ranges
 
@@ -188,7 +198,7 @@ cdef class Submitter:
         cdef int32_t result = self.queue.vk.flush(self.queue.device, ranges, &self.ranges[0, 0]) if ranges else 0
         cdef Py_ssize_t index
         for index in range(self.buffers.shape[0]):
-            result = result or self.queue.run(&self.buffers[index], self.fence)
+            result = result or self.queue.run(&self.buffers[index], self.fence, self.polls)
         return result or (self.queue.vk.invalidate(self.queue.device, ranges, &self.ranges[0, 0]) if ranges else 0)
 
 

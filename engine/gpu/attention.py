@@ -75,7 +75,7 @@ def _in_floats(builder: Builder, launch: Launch, node: g.Attention) -> None:
     most_queries = 16 if prefill and size <= 128 else 8
     # A large device gains more from many short workgroups than from reading the cache once, and lavapipe compiles
     # short shaders much sooner.
-    if target.adapter.kind == "software" or (target.adapter.kind == "discrete" and rows.most <= FEW):
+    if target.software or (target.adapter.kind == "discrete" and rows.most <= FEW):
         most_queries = 2
     heads = max(each for each in range(1, most_queries + 1) if all_heads // node.cache.heads % each == 0)
     tokens = most_queries // heads if prefill else 1

@@ -29,6 +29,7 @@ from pillion.vk.pipelines import DiskCache, Pipelines
 from pillion.vk.transfer import Transfer
 
 _SHALLOWEST = 256
+_POLLED_SECONDS = 0.005  # longer submits are slept through, to leave a laptop's power to its GPU
 
 
 class GpuDevice:
@@ -104,8 +105,10 @@ class GpuDevice:
         self._plan = self._plans[limits]
         self._state.stage_tables(batch, tokens, spans, longest)
         recording = self._recordings.get(self._plan, self._shape)
+        # Lavapipe needs the core that polling would take.
+        polls = self._plan.pace.last_seconds < _POLLED_SECONDS * len(self._submitters) and not self._target.software
         for submitter, buffers, ranges in zip(self._submitters, recording.buffers, recording.ranges, strict=True):
-            submitter.buffers, submitter.ranges = buffers, ranges
+            submitter.buffers, submitter.ranges, submitter.polls = buffers, ranges, polls
         self._running = recording.work, time.perf_counter()
 
     def end_step(self, status: int) -> None:

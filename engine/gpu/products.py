@@ -127,7 +127,7 @@ class _ProductLaunch:
 
     def _shape_matrices(self) -> tuple[int, int]:
         adapter = self._target.adapter
-        if adapter.kind == "software":  # it takes long to compile each matrix product
+        if self._target.software:  # it takes long to compile each matrix product
             rows, items, sub_rows, sub_items = 32, 32, 16, 16
         elif adapter.subgroup_size < 32 or adapter.shared_bytes < 48 << 10:
             rows, items, sub_rows, sub_items = 64, 64, 32, 16

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import ceil, log2
+from math import ceil, inf, log2
 from typing import NamedTuple
 
 import numpy as np
@@ -46,8 +46,10 @@ class Pace:
 
     def __init__(self, assumed_rate: float) -> None:
         self.budget = self._fitting(assumed_rate)
+        self.last_seconds = inf
 
     def observe(self, work: float, seconds: float) -> None:
+        self.last_seconds = seconds
         fitting = self._fitting(work / seconds)
         # A short step may be mostly overhead, so it is no reason to slow down.
         if fitting > self.budget or seconds > SUBMIT_SECONDS:

@@ -33,6 +33,10 @@ class Target:
     tier: Tier
 
     @property
+    def software(self) -> bool:
+        return self.adapter.kind == "software"
+
+    @property
     def integer_dot(self) -> bool:
         return self.tier is Tier.INTEGER or (self.tier is Tier.COOPERATIVE and self.adapter.fast_integer_dot)
 
@@ -41,7 +45,7 @@ class Target:
         """Those of `matrices.slang`."""
         assert self.adapter.matrix_shape
         m, n, k = self.adapter.matrix_shape
-        return {"M": m, "N": n, "K": k, "SOFTWARE": self.adapter.kind == "software"}
+        return {"M": m, "N": n, "K": k, "SOFTWARE": self.software}
 
     @property
     def threads(self) -> int:

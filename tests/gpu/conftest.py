@@ -10,7 +10,15 @@ from pillion.engine.state_layout import StateLayout
 
 
 def unavailable(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+
+try:
+    from pillion.engine.gpu.opening import Opener
+except OSError:
+    unavailable("no Vulkan loader is installed")
 
 
 @pytest.fixture(scope="session")
@@ -47,8 +55,6 @@ def silent_validation(capfd):
 @pytest.fixture
 def open_backend(adapter):
     """Opens a graph on the device with no self-check and no fall-back, so that a wrong kernel shows."""
-    from pillion.engine.gpu.opening import Opener
-
     with ExitStack() as opened:
 
         def open_backend(graph, capacity, tier=Tier.PLAIN, *, layout=None, on_cpu=None, adapter=adapter):

@@ -12,6 +12,7 @@ from pillion.engine.errors import SettingError, StateLostError
 from pillion.engine.gpu import choose_adapter, opening
 from pillion.engine.gpu.device import GpuDevice
 from pillion.engine.gpu.tiers import Tier
+from pillion.engine.gpu.weights import Weights
 from pillion.vk import shader
 from pillion.vk.errors import OutOfMemoryError
 from tests.support.engines import backend_of, token_ids
@@ -139,8 +140,6 @@ def test_a_model_that_does_not_fit_is_one_line(engine_on, adapter, monkeypatch):
 
 
 def test_experts_that_do_not_fit_run_on_the_cpu(engine_on, monkeypatch):
-    from pillion.engine.gpu.weights import Weights
-
     allocate = Weights._allocate
 
     def no_room_for_experts(weights, pieces):

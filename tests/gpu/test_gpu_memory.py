@@ -8,8 +8,13 @@ import psutil
 import pytest
 
 from pillion.engine import portable
+from pillion.engine.gpu.steps import SUBMIT_SECONDS, Pace
+from pillion.vk import commands
 from pillion.vk.errors import VulkanError
+from pillion.vk.gpu import Buffer, Gpu
 from pillion.vk.memory_types import Flags, MemoryType, Use, rank_memory_types
+from pillion.vk.pipelines import DiskCache
+from pillion.vk.transfer import STAGING_BYTES, Transfer
 
 GIB = 1 << 30
 LOCAL, VISIBLE, CACHED = 1, 2 | 4, 8
@@ -54,9 +59,6 @@ def test_only_the_types_that_a_buffer_allows_are_offered():
 
 
 def test_memory_that_is_not_cached_is_never_mapped_and_goes_through_staging(adapter):
-    from pillion.vk.gpu import Buffer, Gpu
-    from pillion.vk.transfer import STAGING_BYTES, Transfer
-
     gpu = Gpu(adapter)
     transfer = Transfer(gpu)
     uncached = tuple(each._replace(flags=each.flags & ~int(Flags.HOST_CACHED)) for each in adapter.memory_types)
@@ -72,9 +74,6 @@ def test_memory_that_is_not_cached_is_never_mapped_and_goes_through_staging(adap
 
 def test_the_validation_layers_are_listening(adapter, capfd, unavailable):
     """A layer that fails to load is skipped without a word, and its silence would then prove nothing."""
-    from pillion.vk import commands
-    from pillion.vk.gpu import Buffer, Gpu
-
     gpu = Gpu(adapter)
     misaligned = Buffer(gpu, 1024).region(2, 8)
     commands.Recorder(gpu).record([commands.clear(misaligned)])
@@ -84,16 +83,12 @@ def test_the_validation_layers_are_listening(adapter, capfd, unavailable):
 
 
 def test_a_view_outlives_its_device(adapter):
-    from pillion.vk.gpu import Buffer, Gpu
-
     view = Buffer(Gpu(adapter), 1 << 20, Use.HOST).region().host
     view[:] = 1
     assert view.sum() == 1 << 20
 
 
-def test_a_damaged_cache_file_is_a_miss(adapter, tmp_path):
-    from pillion.vk.pipelines import DiskCache
-
+def test_a_damaged_cache_file_is_a_miss(tmp_path):
     cache = DiskCache(tmp_path)
     cache.put("a.spv", b"code")
     assert (cache.get("a.spv"), cache.get("b.spv")) == (b"code", None)
@@ -101,9 +96,7 @@ def test_a_damaged_cache_file_is_a_miss(adapter, tmp_path):
     assert cache.get("a.spv") is None
 
 
-def test_submits_follow_the_measured_rate(adapter):
-    from pillion.engine.gpu.steps import SUBMIT_SECONDS, Pace
-
+def test_submits_follow_the_measured_rate():
     pace = Pace(assumed_rate=1e9)
     for rate in (1e13, 1e10):
         pace.observe(work=rate, seconds=1)

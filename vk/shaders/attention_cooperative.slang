@@ -55,7 +55,8 @@ struct Loader {
         UNROLLED (uint round = 0; round < ROUNDS; round++) {
             uint job = min(round * THREADS + thread(), CHUNK * 8 - 1);
             if (number < KEY_CHUNKS) {
-                uint position = job / (2 * CHUNK) * KEY_LANES + job % 2 * 8, dimension = number * CHUNK + job / 2 % CHUNK;
+                uint position = job / (2 * CHUNK) * KEY_LANES + job % 2 * 8;
+                uint dimension = number * CHUNK + job / 2 % CHUNK;
                 parts[round] = QUANTISED
                     ? pack_eight(key_quad(plane, position, dimension), key_quad(plane, position + 4, dimension))
                     : load_uint4(plane, key_index(position, dimension) / 8);
@@ -201,9 +202,9 @@ void main(uint3 workgroup: SV_GroupID) {
         (softmax.sums[d] / totals).Store<BY_ROWS>(scratch, own_line(0), LINE);
         sync_subgroup();
         for (uint job = lane(); job < M * N / 4; job += SUBGROUP) {
-            uint row = job / (N / 4), quad = job % (N / 4), column = head * HEAD_SIZE + loader.first_dimension + d * N;
-            if (own + row < tile.count)
-                store_uint4(args.output, (tile.row(own + row) * OUTPUT_STRIDE + column) / 4 + quad, scratch[own_line(row) + quad]);
+            uint row = job / (N / 4), quad = job % (N / 4);
+            uint first = tile.row(own + row) * OUTPUT_STRIDE + head * HEAD_SIZE + loader.first_dimension + d * N;
+            if (own + row < tile.count) store_uint4(args.output, first / 4 + quad, scratch[own_line(row) + quad]);
         }
         sync_subgroup();
     }

@@ -82,7 +82,8 @@ void main(uint3 workgroup: SV_GroupID) {
     UNROLLED (uint i = 0; i < THREAD_ITEMS; i++)
         UNROLLED (uint r = 0; r < THREAD_ROWS; r++) {
             uint row = first_row + r * ACROSS + across;
+            float sum = sums[i][r] * expert_scale(items.expert);
             if (down + i < items.count && row < ROWS)
-                store_float(args.output, item_output(items.item(down + i)) + row, sums[i][r] * expert_scale(items.expert));
+                store_float(args.output, item_output(items.item(down + i)) + row, sum);
         }
 }

@@ -41,6 +41,8 @@ void main(uint3 workgroup: SV_GroupID) {
     float total = 0;
     for (uint rank = lane(); rank < USED; rank += SUBGROUP) total += exp(picked_logits[rank] - picked_logits[0]);
     total = lanes_sum<SUBGROUP>(total);
-    for (uint rank = lane(); rank < USED; rank += SUBGROUP)
-        store_float(args.output, row * OUTPUT_STRIDE + USED + rank, exp(picked_logits[rank] - picked_logits[0]) / total);
+    for (uint rank = lane(); rank < USED; rank += SUBGROUP) {
+        float share = exp(picked_logits[rank] - picked_logits[0]) / total;
+        store_float(args.output, row * OUTPUT_STRIDE + USED + rank, share);
+    }
 }
