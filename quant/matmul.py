@@ -93,13 +93,19 @@ def _place(places: Places, entry: Any) -> Value:
 
 
 def _fetching(
-    weights: Weights, fields: int, cursor: Cell, advance: Integer, lines: int, ask: Callable[[Value], None] = prefetch
+    weights: Weights,
+    fields: int,
+    cursor: Cell,
+    advance: Integer,
+    lines: int,
+    ask: Callable[[Value], None] = prefetch,
+    stride: Integer = LINE,
 ) -> Weights:
     """`weights`, asking for `lines` lines at a cursor in the course of each run."""
 
     def read(run: Integer, field: int) -> Value:
         for line in range(-(-field * lines // fields), -(-(field + 1) * lines // fields)):
-            ask(cursor.value + line * LINE)
+            ask(cursor.value + line * stride)
         if field == fields - 1:
             cursor.value += advance
         return weights(run, field)
@@ -111,12 +117,15 @@ def _streamed(multiply: Product) -> Any:
     lanes = multiply.isa.lanes
     run_bytes = -(-lanes * multiply.step_bytes // multiply.runs)
     cheap_to_decode = multiply.step_bytes > 3 * multiply.runs * multiply.fields
+    # A vector of F32 rows can be half a second-level cache, so there each row is fetched a little ahead of itself.
+    along_rows = multiply.step_bytes == 4 * multiply.step_values
+    leads = (0,) if along_rows else (LEAD_BYTES, LEAD_BYTES - 4096)
 
     def stream(unit: Unit, steps: Any, count: Value, tokens: int) -> None:
         def ask(address: Value) -> None:
             # Requests that outrun memory are dropped, and each lost line is a stall later. So a line is asked for
             # twice, and requests are kept apart: LLVM would gather those of an unrolled step in one place.
-            for lead in (LEAD_BYTES, LEAD_BYTES - 4096):
+            for lead in leads:
                 prefetch(address + lead)
                 fence()
             if cheap_to_decode and tokens <= 2:
@@ -129,7 +138,12 @@ def _streamed(multiply: Product) -> Any:
             totals = [[Cell(zeros(lanes))] for _ in inputs]
             for step in loop(0, steps):
                 weights = multiply.stored(rows + step * multiply.step_bytes, unit.row_bytes)
-                weights = _fetching(weights, multiply.fields, cursor, run_bytes, -(-run_bytes // LINE), ask)
+                if along_rows:
+                    ahead = step * multiply.step_bytes + 8 * LINE
+                    first = Cell(select(ahead < unit.row_bytes, rows, cursor.value - unit.row_bytes) + ahead)
+                    weights = _fetching(weights, multiply.fields, first, LINE, lanes, ask, unit.row_bytes)
+                else:
+                    weights = _fetching(weights, multiply.fields, cursor, run_bytes, -(-run_bytes // LINE), ask)
                 multiply.accumulate(totals, [weights], [each + step * multiply.input_bytes for each in inputs], range)
             for token, (total,) in enumerate(totals):
                 store((vector + token * PANEL_VECTORS) * (4 * lanes) + unit.totals, total.value)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def _read(path: Path) -> bytes:
 
 def _compile(kernel: Kernel, isa: Isa, path: Path) -> bytes:
     code = kernel.compile(isa, path.name)
-    with portable.atomic_write(path) as file:
+    # A full disk costs the next run a compilation, but need not stop this one.
+    with suppress(OSError), portable.atomic_write(path) as file:
         file.write(hashlib.sha256(code).digest() + code)
     return code
 

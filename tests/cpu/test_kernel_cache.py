@@ -1,6 +1,7 @@
 """The disk cache compiles a kernel once, and never runs a damaged or outdated one."""
 
 import ctypes
+import errno
 import os
 import shutil
 import subprocess
@@ -65,6 +66,15 @@ def test_a_damaged_kernel_is_compiled_again(stored, compiled, damage):
     path.write_bytes(damage(path.read_bytes()))
     assert value_at_7(times(4)) == value_at_7(times(4)) == 28
     assert len(compiled) == 2
+
+
+def test_a_kernel_runs_though_the_disk_is_too_full_to_keep_it(stored, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert value_at_7(times(5)) == 35
+    assert not stored()
 
 
 def test_processes_share_a_kernel_until_a_file_that_it_imports_changes(stored, tmp_path):
