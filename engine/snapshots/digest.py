@@ -2,16 +2,17 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from threading import Lock, Thread
+from threading import Event, Lock, Thread
 
 from pillion.engine import portable
 from pillion.engine.errors import ClosedError, SnapshotError
 
 _PIECE = 4 << 20
+_PAUSE_SECONDS = 0.25  # after each piece, while replies need the cores
 
 
 def _stamp(paths: Sequence[Path]) -> str:
@@ -21,10 +22,12 @@ def _stamp(paths: Sequence[Path]) -> str:
 
 
 class ModelDigest:
-    """Nothing is read or written until `start`."""
+    """Nothing is read or written until `start`. Hashing gives way while `is_busy`, unless somebody waits for it."""
 
-    def __init__(self, paths: Sequence[Path], folder: Path) -> None:
+    def __init__(self, paths: Sequence[Path], folder: Path, is_busy: Callable[[], bool]) -> None:
         self._paths = paths
+        self._is_busy = is_busy
+        self._awaited = Event()
         self._memo = folder / _stamp(paths)
         self._future: Future[str] | None = None
         self._lock = Lock()
@@ -41,8 +44,13 @@ class ModelDigest:
                     Thread(target=self._compute, args=[self._future], name="pillion-hash", daemon=True).start()
             return self._future
 
+    def result(self) -> str:
+        self._awaited.set()
+        return self.start().result()
+
     def abandon(self) -> None:
         self._abandoned = True
+        self._awaited.set()
 
     def _recall(self) -> str | None:
         with suppress(OSError), portable.open_regular(self._memo) as file:
@@ -73,6 +81,8 @@ class ModelDigest:
                     if self._abandoned:
                         raise ClosedError("the engine is shutting down")
                     digest.update(piece)
+                    if self._is_busy():
+                        self._awaited.wait(_PAUSE_SECONDS)
         if _stamp(self._paths) != self._memo.name:
             raise SnapshotError("the model file has changed since it was loaded; restart to use snapshots")
         return digest.hexdigest()

@@ -53,7 +53,7 @@ class Store:
     ) -> None:
         self.settings = settings
         self.root = Path(settings.state_dir).expanduser().absolute() if settings.state_dir else portable.state_folder()
-        self.digest = ModelDigest(model_paths, self.root / "models")
+        self.digest = ModelDigest(model_paths, self.root / "models", lambda: bool(worker.jobs()))
         self._layout = layout
         self._vocabulary_size = vocabulary_size
         self._device = device
@@ -62,7 +62,7 @@ class Store:
     @property
     def format(self) -> Format:
         """Waits for the model's hash, as do the folders."""
-        return Format(self.digest.start().result(), self._layout, self._vocabulary_size)
+        return Format(self.digest.result(), self._layout, self._vocabulary_size)
 
     @cached_property
     def named(self) -> Folder:
