@@ -1,4 +1,5 @@
 import os
+import re
 from contextlib import ExitStack, closing
 
 import pytest
@@ -49,7 +50,9 @@ def silent_validation(capfd):
     """The layers report on standard output."""
     yield
     output = capfd.readouterr().out
-    assert "Validation" not in output, output
+    reports = re.findall(r"Validation .*", output)
+    # With NVIDIA's driver, something below Pillion asks for a video function in the wrong way.
+    assert all("WARNING-vkGetDeviceProcAddr-device" in report for report in reports), output
 
 
 @pytest.fixture
