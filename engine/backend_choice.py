@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from pillion.engine import portable
 from pillion.engine.backend import Backend, Capacity, Progress
-from pillion.engine.errors import SettingError
 from pillion.engine.graph import Graph
 from pillion.engine.settings import Settings
 from pillion.engine.state_layout import StateLayout
