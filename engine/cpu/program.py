@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pillion.engine.workspace import Workspace
+from pillion.quant.matmul import LINE
 from pillion.quant.rows import Rows
 from pillion.quant.simd.kernel import Kernel, pack
-
-LINE = 64
 
 
 def padded(size: int) -> int:
@@ -109,27 +109,20 @@ class Program:
             buffer.last_wave = max(buffer.last_wave, wave)
 
     def arrange(self) -> None:
-        """Buffers that are never alive together share memory."""
-        live: list[tuple[int, int, int]] = []  # start, end, last wave
-        shared_bytes = 0
+        """Gives each buffer a place in the shared part of the workspace, or in each thread's own."""
+        shared = Workspace()
         for wave, operators in sorted(self.waves.items()):
-            live, private_bytes = [each for each in live if each[2] >= wave], 0
+            private_bytes = 0
             for buffer in (each for operator in operators for each in operator.writes):
                 if buffer.array is not None or buffer.first_wave != wave:
                     continue
                 if wave % 2 == 0 and buffer.last_wave == wave:
                     buffer.per_thread, buffer.offset = True, private_bytes
                     private_bytes += buffer.stride
-                    continue
-                size, buffer.offset = buffer.rows * buffer.stride, 0
-                for start, end, _ in sorted(live):
-                    if buffer.offset + size <= start:
-                        break
-                    buffer.offset = end
-                live.append((buffer.offset, buffer.offset + size, buffer.last_wave))
-                shared_bytes = max(shared_bytes, buffer.offset + size)
+                else:
+                    buffer.offset = shared.place(buffer.rows * buffer.stride, wave, buffer.last_wave)
             self.reserve_scratch(private_bytes)
-        self.workspace_bytes = self.threads * self.scratch.stride + shared_bytes
+        self.workspace_bytes = self.threads * self.scratch.stride + shared.nbytes
 
     def arguments(self, operator: Operator, workspace: int) -> bytes:
         rows = (self.locate(buffer, workspace) for buffer in (*operator.writes, *operator.reads))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from pillion.engine.workspace import Workspace
 from pillion.vk.gpu import Region, aligned
 from pillion.vk.shader import Shader, shader_file
 
@@ -123,14 +124,7 @@ class Program:
             for launch in wave:
                 for value in (*launch.writes, *launch.reads):
                     uses[value].append(number)
-        live: list[Value] = []
-        total = 0
+        workspace = Workspace()
         for value, waves in uses.items():
-            live = sorted((other for other in live if uses[other][-1] >= waves[0]), key=lambda other: other.offset)
-            value.offset = 0
-            for other in live:
-                if value.offset + value.nbytes > other.offset:
-                    value.offset = max(value.offset, other.offset + aligned(other.nbytes))
-            live.append(value)
-            total = max(total, value.offset + value.nbytes)
-        return total
+            value.offset = workspace.place(aligned(value.nbytes), waves[0], waves[-1])
+        return workspace.nbytes
