@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pillion.engine.backend import Capacity, Span
-from pillion.engine.state_layout import PAGE_TOKENS, StateLayout
+from pillion.engine.state_layout import PAGE_TOKENS, StateLayout, pages_for
 
 SPAN_FIELDS = FIRST, LENGTH, START, OUTPUTS, SLOT = range(5)
 """The columns of `Batch.spans`. A span's rows are `order[FIRST : FIRST + LENGTH]`."""
@@ -22,9 +22,7 @@ class Batch:
         self.row_count, self.output_count, self.span_count = np.zeros((3, 1), np.int32)
         self.tokens, self.positions, self.span_of_row, self.order = np.zeros((4, capacity.batch_tokens), np.int32)
         self.spans = np.zeros((capacity.batch_outputs, len(SPAN_FIELDS)), np.int32)
-        self.pages = np.zeros(
-            (len(layout.pools), capacity.batch_outputs, -(-capacity.context // PAGE_TOKENS)), np.int32
-        )
+        self.pages = np.zeros((len(layout.pools), capacity.batch_outputs, pages_for(capacity.context)), np.int32)
 
     def fill(self, spans: Sequence[Span]) -> None:
         rows, outputs = sum(len(span.tokens) for span in spans), sum(span.outputs for span in spans)
@@ -61,7 +59,7 @@ class Batch:
             raise ValueError(f"there is no slot {span.slot}")
 
     def _fill_pages(self, index: int, span: Span) -> None:
-        stop = -(-(span.start + len(span.tokens)) // PAGE_TOKENS)
+        stop = pages_for(span.start + len(span.tokens))
         for number, pool in enumerate(self._layout.pools):
             first = max(0, span.start + 1 - pool.window) // PAGE_TOKENS if pool.window else 0
             pages = span.pages[number][first:stop]

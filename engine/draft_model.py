@@ -5,13 +5,12 @@ from dataclasses import replace
 
 from pillion.engine.backend import Backend, Capacity, Progress, Span
 from pillion.engine.backend_choice import choose_backend
-from pillion.engine.cache.pool import pages_for
 from pillion.engine.cache.tree import common_length
 from pillion.engine.errors import SettingError
 from pillion.engine.model import ModelFile
 from pillion.engine.recipes import build_graph
 from pillion.engine.settings import Settings
-from pillion.engine.state_layout import StateLayout
+from pillion.engine.state_layout import StateLayout, pages_for
 
 _CHUNK = 256
 _TOKENS_KEY = "tokenizer.ggml.tokens"

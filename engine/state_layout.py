@@ -23,6 +23,10 @@ KEY_LANES = 16
 CacheType = Literal["f16", "q8_0"]
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 def plane_bytes(head_size: int, cache_type: CacheType) -> int:
     """The size of one head's keys, or of its values, in a page."""
     values = PAGE_TOKENS * head_size

@@ -20,7 +20,7 @@ from perf.tables import Table, number
 from pillion.engine.backend import Backend, Capacity, Span
 from pillion.engine.gpu import batch_tokens, choose_adapter
 from pillion.engine.portable import default_threads
-from pillion.engine.state_layout import PAGE_TOKENS, StateLayout
+from pillion.engine.state_layout import StateLayout, pages_for
 from pillion.vk.adapters import Adapter
 from pillion.vk.memory_types import Flags
 
@@ -108,10 +108,10 @@ class _Bench:
     def __init__(self, model: Model, prompt_tokens: int, batch: int) -> None:
         self.layout, self._prompt = StateLayout(model.graph), prompt_tokens
         self._vocabulary, self._random = model.graph.vocabulary_size, np.random.default_rng(0)
-        self._short_pages = -(-(SHORT_PROMPT + REPLY) // PAGE_TOKENS)
+        self._short_pages = pages_for(SHORT_PROMPT + REPLY)
         page_bytes = sum(pool.page_bytes for pool in self.layout.pools)
         self._state_pages = max(0, STATE_BYTES - self.layout.slot_bytes) // page_bytes
-        self._pages = max(-(-(prompt_tokens + REPLY) // PAGE_TOKENS), SEQUENCES * self._short_pages, self._state_pages)
+        self._pages = max(pages_for(prompt_tokens + REPLY), SEQUENCES * self._short_pages, self._state_pages)
         pages = (self._pages,) * len(self.layout.pools)
         self.capacity = Capacity(batch, SEQUENCES, prompt_tokens + REPLY, pages, SEQUENCES)
 

@@ -3,11 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from pillion.engine.state_layout import PAGE_TOKENS
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+from pillion.engine.state_layout import PAGE_TOKENS, pages_for
 
 
 def first_page(window: int | None, position: int) -> int:

@@ -10,9 +10,9 @@ from operator import attrgetter
 from typing import Protocol
 
 from pillion.engine.cache.checkpoints import Checkpoint, Worth, last_checkpoint
-from pillion.engine.cache.pool import Pool, PoolSize, first_page, pages_for, pages_held
+from pillion.engine.cache.pool import Pool, PoolSize, first_page, pages_held
 from pillion.engine.cache.tree import Block, Lookup, Tree
-from pillion.engine.state_layout import PAGE_TOKENS
+from pillion.engine.state_layout import PAGE_TOKENS, pages_for
 
 _RANK = attrgetter("rank")
 _CHECKPOINTS_BEFORE_DRAFTS = 2

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pillion.engine.backend import Capacity
-from pillion.engine.cache.pool import PoolSize, pages_for, pages_held
+from pillion.engine.cache.pool import PoolSize, pages_held
 from pillion.engine.errors import SettingError
 from pillion.engine.scheduling.scheduler import REPLY_RESERVE
 from pillion.engine.settings import Settings, format_size, parse_size
-from pillion.engine.state_layout import PAGE_TOKENS, PagePool
+from pillion.engine.state_layout import PAGE_TOKENS, PagePool, pages_for
 
 _LEAST_OUTPUTS = 32
 _DEFAULT_CONTEXT = 32_768

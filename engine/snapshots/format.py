@@ -11,9 +11,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pillion.engine.cache.pool import first_page, pages_for
+from pillion.engine.cache.pool import first_page
 from pillion.engine.errors import SnapshotError
-from pillion.engine.state_layout import PAGE_TOKENS, StateLayout
+from pillion.engine.state_layout import PAGE_TOKENS, StateLayout, pages_for
 
 VERSION = 1
 _MAGIC = b"PILLSNAP"

@@ -14,7 +14,7 @@ from pillion.engine.backend import Capacity, Span
 from pillion.engine.cpu import open_cpu, workspace_bytes
 from pillion.engine.cpu.device import CpuDevice
 from pillion.engine.graph import Graph
-from pillion.engine.state_layout import PAGE_TOKENS, StateLayout
+from pillion.engine.state_layout import PAGE_TOKENS, StateLayout, pages_for
 
 Sample = TypeVar("Sample")
 LEAST_REPEATS = 3
@@ -98,7 +98,7 @@ class Step:
 def _page_tables(shape: StepShape, window: int | None) -> list[list[int]]:
     """Every sequence has pages of its own, except behind a window."""
     first = max(0, shape.depth + 1 - window) // PAGE_TOKENS if window else 0
-    count = -(-(shape.depth + shape.tokens) // PAGE_TOKENS) - first
+    count = pages_for(shape.depth + shape.tokens) - first
     return [[-1] * first + list(range(slot * count, (slot + 1) * count)) for slot in range(shape.sequences)]
 
 

@@ -7,13 +7,13 @@ from collections import Counter
 from itertools import accumulate
 
 from pillion.engine.backend import Capacity
-from pillion.engine.cache.pool import PoolSize, pages_for, pages_held
+from pillion.engine.cache.pool import PoolSize, pages_held
 from pillion.engine.cache.prefix_cache import PrefixCache
 from pillion.engine.scheduling.drafting import Drafter
 from pillion.engine.scheduling.pacing import Pacer
 from pillion.engine.scheduling.request import Request
 from pillion.engine.scheduling.scheduler import Scheduler
-from pillion.engine.state_layout import PAGE_TOKENS
+from pillion.engine.state_layout import PAGE_TOKENS, pages_for
 
 KINDS = {
     "dense": ((None,), False),
