@@ -116,9 +116,9 @@ def _streamed(multiply: Product) -> Any:
     def stream(unit: Unit, steps: Any, count: Value, tokens: int) -> None:
         def ask(address: Value) -> None:
             # Requests that outrun memory are dropped, and each lost line is a stall later. So a line is asked for
-            # twice, and requests are kept apart: LLVM would gather those of an unrolled step in one place.
-            for lead in (LEAD_BYTES, LEAD_BYTES // 2):
-                prefetch(address + lead, multiply.isa.fetch_level)
+            # again, into the first level, and requests are kept apart: LLVM would gather those of an unrolled step.
+            for lead, level in ((LEAD_BYTES, multiply.isa.fetch_level), (0, 1)):
+                prefetch(address + lead, level)
                 fence()
             for _ in range(idles if tokens <= 2 else 0):
                 multiply.isa.space_requests()
