@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 from click.testing import CliRunner
 
+from perf import load, placements
 from pillion.api.cli.commands import pillion
 from pillion.engine import Engine, SettingError, Settings, gpu, parse_size, plan_model, portable, storage
 from pillion.engine.backend import Capacity
@@ -15,15 +16,19 @@ from pillion.engine.gpu import find_real_gpu
 from pillion.engine.gpu.device import GpuDevice
 from pillion.engine.gpu.self_check import agrees
 from pillion.engine.gpu.weights import Weights
+from pillion.engine.model import ModelFile
 from pillion.engine.plan import Placement, Plan
 from pillion.engine.planner import bench, decision, gpu_bench, probes, search
 from pillion.engine.planner.candidates import by_role
 from pillion.engine.planner.decision import Planner
+from pillion.engine.recipes import build_graph
+from pillion.engine.state_layout import StateLayout
 from pillion.vk import gpu as vulkan
 from pillion.vk.compiler import compile_shader
 from pillion.vk.errors import OutOfMemoryError, VulkanError
 from tests.support.engines import token_ids
 from tests.support.planning import Roofline, rates_of
+from tests.support.sequences import capacity_for
 
 SMALL = {"threads": 1, "context": 256, "parallel": 2}
 WEAK_GPU = Roofline(50e9, 1e11), Roofline(10e9, 1e12)
@@ -173,22 +178,54 @@ def test_no_setting_is_offered_that_would_be_refused(model, adapter, pretend, mo
         Engine(model, plan=tmp_path / "plan.json", **SMALL)
 
 
-@pytest.mark.parametrize(("machine", "kind"), [(WEAK_GPU, "integrated"), (STRONG_GPU, "discrete")])
-def test_a_full_cache_stays_within_the_gpus_budget(model, pretend, monkeypatch, machine, kind):
-    allocated, allocate = [], vulkan._allocate
+@pytest.fixture
+def allocated(monkeypatch):
+    """The size of each allocation that counts against the GPU's budget."""
+    sizes, allocate = [], vulkan._allocate
 
     def counting(device, needs, use):
-        allocated.append(needs.size * (device.adapter.unified_memory or use.name == "DEVICE"))
+        sizes.append(needs.size * (device.adapter.unified_memory or use.name == "DEVICE"))
         return allocate(device, needs, use)
 
-    pretend(machine, kind)
     monkeypatch.setattr(vulkan, "_allocate", counting)
+    return sizes
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen35moe", "gemma4"])
+def test_the_largest_step_fits_the_estimated_workspace(tiny_model, open_backend, adapter, allocated, tier, family):
+    graph = build_graph(ModelFile(tiny_model(family, "Q8_0")))
+    tokens = gpu.batch_tokens(replace(adapter, kind="discrete"))
+    capacity = replace(capacity_for(StateLayout(graph), tokens), batch_tokens=tokens, batch_outputs=32)
+    open_backend(graph, capacity, tier)
+    assert 0 < sum(allocated) <= gpu.workspace_bytes(graph, capacity)
+
+
+@pytest.mark.parametrize(("machine", "kind"), [(WEAK_GPU, "integrated"), (STRONG_GPU, "discrete")])
+def test_a_full_cache_stays_within_the_gpus_budget(model, pretend, allocated, machine, kind):
+    pretend(machine, kind)
     with Engine(model, gpu_memory="48m", **SMALL | {"parallel": 64}) as engine:
         assert engine.placement.gpu
         backend, capacity = engine._worker.backend, engine._memory.capacity
         for page in range(capacity.pages[0]):
             backend.copy_page(0, 0, page)
         assert parse_size("12m") < sum(allocated) <= parse_size("48m")
+
+
+def test_a_sweep_times_the_choice_beside_the_plans_asked_for(model, pretend, monkeypatch, tmp_path):
+    pretend(STRONG_GPU)
+    monkeypatch.setattr(load, "require_quiet_machine", lambda: None)
+    monkeypatch.setattr(placements, "_ROUNDS", 1)
+    out, plot = tmp_path / "sweep.json", tmp_path / "sweep.png"
+    placements.placements(str(model), prompt_tokens=64, kinds="cpu", threads=1, out=out, plot=plot)
+
+    [sweep] = json.loads(out.read_text())["sweeps"]
+    cpu, chosen = sweep["rows"]
+    assert (cpu["chosen"], chosen["chosen"]) == (False, True)
+    assert "GPU" not in cpu["plan"] and "GPU" in chosen["plan"]
+    for phase in ("prefill", "decode"):
+        assert chosen["predicted"][phase] > cpu["predicted"][phase]
+        assert 0 < cpu["measured"][phase] != chosen["measured"][phase] > 0
+    assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_commands_measure_once_and_show_a_plan(model, adapter, tmp_path, monkeypatch):
