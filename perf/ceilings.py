@@ -98,31 +98,42 @@ def multiply_tiles(integers: bool) -> Body:
     return body
 
 
+class ReadCeiling:
+    """It keeps its memory, so that a reading can be taken right beside the work that it is compared with."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._entries = load_kernels(map(read_lines, STREAMS), chosen_isa())
+        self._data = portable.allocate(min(BEYOND_CACHE_BYTES, portable.available_memory() // 4))
+        self._sink = portable.allocate(OPERAND_BYTES)
+        self._data.view(np.float32)[:] = 1  # a page that was never written is the system's one page of zeros
+        self.memory = Memory(self._data.ctypes.data, self._sink.ctypes.data)
+
+    def bytes_per_second(self, seconds_each: float = 0) -> float:
+        share = self._data.size // self._threads // OPERAND_BYTES * OPERAND_BYTES
+        entries = self._entries.values()
+        return max(_best_rate(entry, self.memory, self._threads, share, seconds_each) for entry in entries)
+
+
 def measure_ceilings(threads: int) -> Ceilings:
-    isa = chosen_isa()
-    entries = load_kernels([multiply_tiles(True), multiply_tiles(False), *map(read_lines, STREAMS)], isa)
-    size = min(BEYOND_CACHE_BYTES, portable.available_memory() // 4)
-    data, sink = portable.allocate(size), portable.allocate(OPERAND_BYTES)
-    data.view(np.float32)[:] = 1  # a page that was never written is the system's one page of zeros
-    memory = Memory(data.ctypes.data, sink.ctypes.data)
-    share = size // threads // OPERAND_BYTES * OPERAND_BYTES
+    isa, reading = chosen_isa(), ReadCeiling(threads)
+    entries = load_kernels([multiply_tiles(True), multiply_tiles(False)], isa)
 
     def products(integers: bool) -> float:
-        units = _best_rate(entries[multiply_tiles(integers)], memory, threads, TILE_PASSES)
+        units = _best_rate(entries[multiply_tiles(integers)], reading.memory, threads, TILE_PASSES, SECONDS_EACH)
         return units * products_per_unit(isa, integers)
 
     arithmetic = products(True), products(False)
-    read = max(_best_rate(entries[read_lines(streams)], memory, threads, share) for streams in STREAMS)
-    return Ceilings(isa.name, read, *arithmetic)
+    return Ceilings(isa.name, reading.bytes_per_second(SECONDS_EACH), *arithmetic)
 
 
-def _best_rate(entry: int, memory: Memory, threads: int, share: int) -> float:
+def _best_rate(entry: int, memory: Memory, threads: int, share: int, seconds: float) -> float:
     """Units per second with `share` of them for each thread. A ceiling is the best pass, not the typical one."""
     run = ENTRY(entry)
     arguments = pack(memory)
     passes: list[float] = []
     with ThreadPoolExecutor(threads) as pool:
-        while sum(passes) < SECONDS_EACH or len(passes) < 3:
+        while sum(passes) < seconds or len(passes) < 3:
             started = time.perf_counter()
             list(pool.map(lambda thread: run(arguments, thread * share, (thread + 1) * share, thread), range(threads)))
             passes.append(time.perf_counter() - started)

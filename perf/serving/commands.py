@@ -57,6 +57,7 @@ def serving(
     rehearse: Annotated[bool, _work_option("Run single and clients once untimed in each launch.")] = False,
     request_fields: Annotated[str, _work_option("A JSON object to add to each request.")] = "{}",
     rounds: Annotated[int, _work_option("Even rounds run the engines in reverse.", min=1, max=100)] = 2,
+    pause: Annotated[float, _work_option("Seconds of rest before each engine's turn.", min=0, max=3600)] = 0,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -90,7 +91,15 @@ def serving(
         typer.echo(line, err=as_json)
 
     measure(
-        chosen, cases, out, rounds=rounds, threads=threads, cold_turns=cold_turns, request_fields=fields, report=tell
+        chosen,
+        cases,
+        out,
+        rounds=rounds,
+        threads=threads,
+        pause=pause,
+        cold_turns=cold_turns,
+        request_fields=fields,
+        report=tell,
     )
     summary(out, as_json)
 

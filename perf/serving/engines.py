@@ -74,7 +74,8 @@ def llama_cpp(path: Path, model: Model) -> EngineSpec:
 
 def ik_llama_cpp(path: Path, model: Model) -> list[EngineSpec]:
     """With and without repacking, since which is faster depends on the processor, the format and the batch."""
-    plain = replace(llama_cpp(path, model), name="ik_llama.cpp")
+    # Without this flag it leaves a log in the current folder.
+    plain = replace(llama_cpp(path, model), name="ik_llama.cpp").with_flags("--log-disable")
     return [plain, plain.variant("-rtr")]
 
 

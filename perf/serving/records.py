@@ -56,6 +56,7 @@ class RunRecord:
     engines: list[EngineRecord]
     cases: list[Case]
     rounds: int
+    pause_seconds: float = 0
 
 
 class Event(NamedTuple):

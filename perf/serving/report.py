@@ -35,6 +35,8 @@ def comparison(summary: Summary) -> Table:
         sizes = [number(engine.model.traffic.weight_bytes / 1e6) for engine in run.engines]
         rows.append(["weights read per token (MB)", *sizes])
     method = f"Median (lowest to highest) of {run.rounds} rounds." if run.rounds > 1 else "One round, in one order."
+    if run.pause_seconds:
+        method += f" Each turn followed a pause of {run.pause_seconds:g} s."
     failures = [f"No figure for {failure}" for failure in summary.failures]
     return Table(model_names(summary), ["", *names], rows, [method, *summary.notes, *failures])
 

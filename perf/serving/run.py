@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -31,6 +32,7 @@ def measure(
     *,
     rounds: int,
     threads: int | None,
+    pause: float = 0,
     cold_turns: int = TURNS,
     request_fields: Mapping[str, Any] | None = None,
     report: Callable[[str], None],
@@ -46,7 +48,7 @@ def measure(
     records = [EngineRecord(engine.name, versions[engine.name], engine.model.facts) for engine in engines]
     host = machine.measure_machine(threads)
     folder = RunFolder(out)
-    record = RunRecord(datetime.now(UTC).isoformat(timespec="seconds"), host, records, list(cases), rounds)
+    record = RunRecord(datetime.now(UTC).isoformat(timespec="seconds"), host, records, list(cases), rounds, pause)
     folder.describe(record)
     # A new seed makes new prompts, which no cache on disk can hold from an earlier run.
     run = Run(folder, host.threads, secrets.randbits(64), programs, cold_turns, request_fields or {})
@@ -54,6 +56,7 @@ def measure(
         for case in cases:
             for engine in in_order(engines, round_number):
                 report(f"round {round_number} of {rounds}: {case}: {engine.name}")
+                time.sleep(pause)
                 with contextlib.suppress(LaunchError):  # it is in the folder, and the summary reports it
                     SCENARIOS[case.scenario](Trial(run, engine, case, round_number))
         record = replace(record, machine=machine.remeasure(record.machine))

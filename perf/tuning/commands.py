@@ -1,6 +1,7 @@
 """The `kernels`, `attention`, `depth` and `profile` commands. They import the backend only when they run."""
 
 import re
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +10,6 @@ import typer
 
 from perf import options
 from perf.errors import BenchmarkError
-from perf.machine import Ceilings
 from perf.model import Model, Traffic
 from perf.prose import PromptWriter
 from perf.sitting import Sitting
@@ -26,6 +26,7 @@ Sequences = Annotated[int, typer.Option(min=1, max=256, help="Sequences in a ste
 Side = Annotated[int, typer.Option(min=32, max=32768)]
 MOST_TOKENS = 8192
 TEXT_TOKENS = 2048
+TURN_SECONDS = 0.1
 RATE_HEADER = ["Time (us)", "GB/s", "GMAC/s", "Limit", "Of that ceiling"]
 
 
@@ -99,11 +100,11 @@ class Speed:
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
     decode_bytes_per_second: float
+    share_of_ceiling: float
 
-    def cells(self, ceilings: Ceilings) -> list[str]:
-        read = self.decode_bytes_per_second
-        figures = (self.prefill_tokens_per_second, self.decode_tokens_per_second, read / 1e9)
-        return [f"{self.depth:,}", *map(number, figures), percent(read / ceilings.read_bytes)]
+    def cells(self) -> list[str]:
+        figures = (self.prefill_tokens_per_second, self.decode_tokens_per_second, self.decode_bytes_per_second / 1e9)
+        return [f"{self.depth:,}", *map(number, figures), percent(self.share_of_ceiling)]
 
 
 def depth(
@@ -117,24 +118,28 @@ def depth(
     plot: options.Plot = None,
 ) -> None:
     """Time a model's prefill and decode steps on the CPU backend, by depth of context."""
-    from perf.tuning.step import Step, StepShape
+    from perf.ceilings import ReadCeiling
+    from perf.tuning.step import Step, StepShape, repeat
 
     positions = options.numbers(depths, "--depths", least=0)
     weights = Model(model)
     layout, text = StateLayout(weights.graph, cache_type), _text(weights)
     traffic = Traffic.of(weights.graph, layout)
     sitting = Sitting(threads)
+    ceiling = ReadCeiling(sitting.threads)
 
-    def rate(shape: StepShape) -> float:
-        with Step(weights.graph, layout, shape, sitting.threads, text) as step:
-            return shape.tokens / step.seconds(seconds)
+    def speed_at(position: int) -> Speed:
+        with Step(weights.graph, layout, StepShape(tokens, position), sitting.threads, text) as step:
+            prefill = tokens / step.seconds(seconds)
+        with Step(weights.graph, layout, StepShape(1, position), sitting.threads, text) as step:
+            # In turn, since bandwidth changes with the power mode and with other tenants.
+            pairs = repeat(lambda: (1 / step.seconds(min(seconds, TURN_SECONDS)), ceiling.bytes_per_second()), seconds)
+        read, decode = traffic.bytes_at(position + 1), statistics.median(rate for rate, _ in pairs)
+        share = statistics.median(rate * read / most for rate, most in pairs)
+        return Speed(position, prefill, decode, decode * read, share)
 
-    speeds = []
-    for position in positions:
-        prefill, decode = rate(StepShape(tokens, position)), rate(StepShape(1, position))
-        speeds.append(Speed(position, prefill, decode, decode * traffic.bytes_at(position + 1)))
-    ceilings = sitting.final_ceilings()
-    cells = [speed.cells(ceilings) for speed in speeds]
+    speeds = [speed_at(position) for position in positions]
+    cells = [speed.cells() for speed in speeds]
     header = ["Depth", f"Prefill of {tokens} (tokens/s)", "Decode (tokens/s)", "GB/s", "Of the ceiling"]
     sitting.publish(speeds, Table(weights.title, header, cells), as_json)
     if plot:

@@ -60,7 +60,7 @@ class Step:
 
     def seconds(self, budget: float) -> float:
         """The median time of a step, over about `budget` seconds of them."""
-        return statistics.median(_repeat(self._run, budget))
+        return statistics.median(repeat(self._run, budget))
 
     def profile(self, budget: float) -> dict[str, float]:
         """The median seconds of each group of operators that the CPU runs side by side."""
@@ -72,7 +72,7 @@ class Step:
             return runner.lowered[0].profile()
 
         samples = defaultdict(list)
-        for sample in _repeat(profile_next, budget):
+        for sample in repeat(profile_next, budget):
             for label, seconds in sample.items():
                 samples[label].append(seconds)
         return {label: statistics.median(seconds) for label, seconds in samples.items()}
@@ -109,7 +109,7 @@ def _require_memory(graph: Graph, layout: StateLayout, capacity: Capacity, threa
         raise BenchmarkError(f"this step needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free")
 
 
-def _repeat(action: Callable[[], Sample], budget: float) -> list[Sample]:
+def repeat(action: Callable[[], Sample], budget: float) -> list[Sample]:
     samples: list[Sample] = []
     end = time.perf_counter() + budget
     while len(samples) < LEAST_REPEATS or time.perf_counter() < end:

@@ -7,6 +7,7 @@ import os
 import shutil
 from dataclasses import replace
 from itertools import combinations
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,6 +53,16 @@ def test_figures_count_tokens_however_they_are_packed(run, fake, tmp_path, name,
     assert span >= REPLY_SECONDS
     assert figures[AGGREGATE] == pytest.approx(16 * 24 / span)
     assert any("packs several tokens" in note for note in summary.notes) == (per_event > 1)
+
+
+def test_every_engine_gets_the_pause_before_its_turn(run, fake, tmp_path, monkeypatch):
+    events = []
+    monkeypatch.setattr("perf.serving.run.time", SimpleNamespace(sleep=events.append))
+    monkeypatch.setitem(scenarios.SCENARIOS, "single", lambda trial: events.append(trial.engine.name))
+    summary = run([fake("honest"), fake("coalesces")], [SINGLE], rounds=2, pause=7.5)
+
+    assert events == [7.5, "honest", 7.5, "coalesces", 7.5, "coalesces", 7.5, "honest"]
+    assert "a pause of 7.5 s" in report.comparison(summary).notes[0]
 
 
 @pytest.mark.parametrize(

@@ -47,11 +47,25 @@ def test_attention_counts_the_cache_and_the_causal_half(run):
     assert work(three)[1] == pytest.approx((101 + 102 + 103) * 2 * 4 * 64)
 
 
-def test_depth_counts_weights_and_cache(run, model):
+@pytest.fixture
+def small_ceiling(monkeypatch):
+    monkeypatch.setattr(ceilings, "BEYOND_CACHE_BYTES", 1 << 20)
+
+
+def test_depth_counts_weights_and_cache(run, model, small_ceiling):
     shallow, deep = run(commands.depth, str(model.path), "0,640", tokens=4)
     read = [row["decode_bytes_per_second"] / row["decode_tokens_per_second"] for row in (shallow, deep)]
     assert read[0] > model.graph.weight_bytes_per_token
     assert read[1] - read[0] == pytest.approx(10 * StateLayout(model.graph).pools[0].page_bytes)
+
+
+def test_each_decode_reading_is_held_against_the_ceiling_beside_it(run, model, small_ceiling, monkeypatch):
+    step_seconds, most = iter([1, 1 / 40, 1 / 20, 1 / 10]), iter([8e9, 2e9, 4e9])
+    monkeypatch.setattr(Step, "seconds", lambda *_: next(step_seconds))
+    monkeypatch.setattr(ceilings.ReadCeiling, "bytes_per_second", lambda _: next(most))
+    [row] = run(commands.depth, str(model.path), "0", tokens=4)
+    assert row["decode_tokens_per_second"] == pytest.approx(20)
+    assert row["share_of_ceiling"] == pytest.approx(40 * row["decode_bytes_per_second"] / 20 / 8e9)
 
 
 @pytest.mark.parametrize(("family", "operator"), [("qwen35moe", "delta_net"), ("gemma3", "attention")])
