@@ -93,6 +93,7 @@ class Engine:
             opened.callback(self._saver.close)
         self._mapped = decision.read_from_file()
         opened.callback(self._mapped.clear)
+        self._codec.tokenizer.wait_until_built()
 
     def warm_up(self) -> None:
         """Does now what would slow the first requests down. A program that asks one question gains nothing by it."""

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, count
+from threading import Thread
 
 import numpy as np
 import tokenizers
@@ -13,7 +15,16 @@ from pillion.engine.errors import ModelError
 from pillion.engine.model import Metadata
 from pillion.engine.model.header import quoted
 from pillion.engine.text.splitters import SPLITTERS, Splitter
-from pillion.engine.text.vocabulary import CONTROL, KEY, NORMAL, SPACE, UNKNOWN, USER_DEFINED, Vocabulary
+from pillion.engine.text.vocabulary import (
+    BYTE_OF_SPELLING,
+    CONTROL,
+    KEY,
+    NORMAL,
+    SPACE,
+    UNKNOWN,
+    USER_DEFINED,
+    Vocabulary,
+)
 
 Merges = list[tuple[str, str]]
 
@@ -34,7 +45,8 @@ _PAGES = re.compile(rf".{{4096}}.*?(?:{_WORD_END})|.+", re.DOTALL)
 class Encoder:
     """Turns text into tokens, and never into a special one."""
 
-    bpe: tokenizers.Tokenizer
+    bpe: Future[tokenizers.CompiledTokenizer]
+    size: int  # of the vocabulary; higher ids stand for bytes that it lacks
     adds_bos: bool
     parts: re.Pattern[str]  # matches stretches that can be encoded each on its own
     space: str = " "  # how the vocabulary spells a space
@@ -46,11 +58,11 @@ class Encoder:
         cut = [self.parts.findall((prefix + text).replace(" ", self.space)) for text in texts]
         encoded = dict(self.whole_parts)
         parts = list(set(chain.from_iterable(cut)).difference(encoded))
-        missing = self.bpe.token_to_id(_MISSING)
+        bpe = self.bpe.result()
         for start in range(0, len(parts), _BATCH):
             batch = parts[start : start + _BATCH]
-            for part, encoding in zip(batch, self.bpe.encode_batch_fast(batch, add_special_tokens=False), strict=True):
-                encoded[part] = [token for token in encoding.ids if token != missing]
+            for part, encoding in zip(batch, bpe.encode_batch(batch, add_special_tokens=False), strict=True):
+                encoded[part] = [token for token in encoding.ids if token < self.size]
         return [list(chain.from_iterable(map(encoded.__getitem__, each))) for each in cut]
 
 
@@ -63,29 +75,49 @@ def build_encoder(metadata: Metadata, vocabulary: Vocabulary, ids: dict[str, int
     if vocabulary.kind != "llama" and metadata.text(key := KEY + "metaspace.prepend_scheme", "never") != "never":
         raise ModelError(f"the tokenizer option {key} is not supported")
 
-    def bpe(merges: Merges, **options: bool) -> tokenizers.Tokenizer:
-        try:
-            model = BPE(ids | {_MISSING: len(vocabulary.spellings)}, merges, unk_token=_MISSING, **options)
-        except Exception:  # the library raises nothing narrower
-            _check_merges(merges, ids)
-            raise
-        return tokenizers.Tokenizer(model)
-
+    size = len(vocabulary.spellings)
     if vocabulary.kind == "llama":
         merges = _merges_from_scores(metadata, vocabulary)
         parts = _EVERYTHING if any("\n" in left + right for left, right in merges) else _LINES
         prefix = " " if metadata.flag(KEY + "add_space_prefix", True) else ""
         adds_bos = metadata.flag(KEY + "add_bos_token", True)
-        return Encoder(bpe(merges, byte_fallback=True), adds_bos, parts, SPACE, prefix)
+        return Encoder(_start_building(ids, size, merges), size, adds_bos, parts, SPACE, prefix)
     if vocabulary.kind == "gemma4":
-        built = bpe(_listed_merges(metadata, vocabulary, ids), byte_fallback=True)
+        built = _start_building(ids, size, _listed_merges(metadata, vocabulary))
         runs = {run: [ids[run]] for length in range(1, _MAX_SPELLING + 1) if (run := "\n" * length) in ids}
         # Early files say not to add BOS, and the model cannot do without it.
-        return Encoder(built, adds_bos=True, parts=_LINES, space=SPACE, whole_parts=runs)
+        return Encoder(built, size, adds_bos=True, parts=_LINES, space=SPACE, whole_parts=runs)
     splitter = _splitter(metadata, ids)
-    built = bpe(_listed_merges(metadata, vocabulary, ids), ignore_merges=splitter.whole_words)
-    built.pre_tokenizer = splitter.pre_tokenizer()
-    return Encoder(built, metadata.flag(KEY + "add_bos_token", splitter.adds_bos), _PAGES)
+    built = _start_building(ids, size, _listed_merges(metadata, vocabulary), splitter)
+    return Encoder(built, size, metadata.flag(KEY + "add_bos_token", splitter.adds_bos), _PAGES)
+
+
+def _start_building(
+    ids: dict[str, int], size: int, merges: Merges, splitter: Splitter | None = None
+) -> Future[tokenizers.CompiledTokenizer]:
+    """It merges the bytes of a splitter's words, or else characters. Most of the work frees the GIL for the caller."""
+    lacking = [_MISSING, *(() if splitter else (each for each in BYTE_OF_SPELLING if each not in ids))]
+    model = BPE(
+        ids | dict(zip(lacking, count(size))),
+        merges,
+        unk_token=_MISSING,
+        byte_level=splitter is not None,
+        byte_fallback=splitter is None,
+        ignore_merges=splitter is not None and splitter.whole_words,
+    )
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = splitter.pre_tokenizer() if splitter else None
+    built: Future[tokenizers.CompiledTokenizer] = Future()
+
+    def build() -> None:
+        try:
+            built.set_result(tokenizer.compile())
+        except BaseException as error:  # a panic in the library is no Exception
+            reason = _merge_fault(merges, ids) or f"the model's vocabulary cannot be used ({quoted(str(error))})"
+            built.set_exception(ModelError(reason))
+
+    Thread(target=build, name="pillion-tokenizer").start()
+    return built
 
 
 def _splitter(metadata: Metadata, ids: dict[str, int]) -> Splitter:
@@ -99,26 +131,19 @@ def _splitter(metadata: Metadata, ids: dict[str, int]) -> Splitter:
     return SPLITTERS[name]
 
 
-def _listed_merges(metadata: Metadata, vocabulary: Vocabulary, ids: dict[str, int]) -> Merges:
+def _listed_merges(metadata: Metadata, vocabulary: Vocabulary) -> Merges:
     """Looking each one up would take as long as the library does to build the encoder, so that is left to it."""
     special = {vocabulary.spellings[token] for token in vocabulary.ids_of_type(UNKNOWN, CONTROL, USER_DEFINED)}
     listed = metadata.texts(KEY + "merges")
-    merges = [merge.partition(" ")[::2] for merge in listed if merge.replace(" ", "", 1) not in special]
-    # The library panics, rather than raises, at a merge that is longer than any token.
-    if _most_bytes(listed) - len(" ") > _most_bytes(vocabulary.spellings):
-        _check_merges(merges, ids)
-    return merges
+    return [merge.partition(" ")[::2] for merge in listed if merge.replace(" ", "", 1) not in special]
 
 
-def _most_bytes(texts: list[str]) -> int:
-    return max(map(len, map(str.encode, texts)), default=0)
-
-
-def _check_merges(merges: Merges, ids: dict[str, int]) -> None:
+def _merge_fault(merges: Merges, ids: dict[str, int]) -> str | None:
     for left, right in merges:
         if not (left in ids and right in ids and left + right in ids):
             merge = quoted(f"{left} {right}".rstrip())
-            raise ModelError(f"the model's merge {merge} does not join two of its tokens into a third")
+            return f"the model's merge {merge} does not join two of its tokens into a third"
+    return None
 
 
 def _merges_from_scores(metadata: Metadata, vocabulary: Vocabulary) -> Merges:

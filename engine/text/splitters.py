@@ -12,12 +12,13 @@ class Splitter:
     adds_bos: bool = False  # unless the file says otherwise
 
     def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
-        return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+        return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern)) for pattern in self.patterns])
 
 
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+# This is \s+(?!\S), in strides: the library has room to go back over only a million repetitions.
+_SPACES_BUT_THE_LAST = r"(?:\s{64})*\s{1,64}(?!\S)"
+_SPACES = rf"\s*[\r\n]+|{_SPACES_BUT_THE_LAST}|\s+"
+_GPT2 = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + _SPACES_BUT_THE_LAST
 
 
 def _words(letters: str = r"\p{L}", digits: str = r"\p{N}") -> str:

@@ -39,6 +39,10 @@ class Tokenizer:
         self._remembered: dict[str, list[int]] = {}
         self._remembered_size = 0
 
+    def wait_until_built(self) -> None:
+        """The encoder is finished in the background. If its merges are wrong, this raises, as encoding would."""
+        self._encoder.bpe.result()
+
     def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = True) -> list[int]:
         """`add_bos` adds BOS if the model wants one and the text does not begin with it, and EOS if it wants that."""
         if len(text) > MAX_TEXT:

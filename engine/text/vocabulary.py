@@ -33,7 +33,7 @@ def _alphabet() -> dict[int, int]:
 
 
 _BYTE_OF_CHARACTER = _alphabet()
-_BYTE_OF_SPELLING = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+BYTE_OF_SPELLING = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class Vocabulary:
         spelling, token_type = self.spellings[token], self.types[token]
         if token_type == UNUSED:
             return b""
-        if token_type == BYTE and spelling in _BYTE_OF_SPELLING:
-            return _BYTE_OF_SPELLING[spelling]
+        if token_type == BYTE and spelling in BYTE_OF_SPELLING:
+            return BYTE_OF_SPELLING[spelling]
         if token_type != NORMAL:
             return spelling.encode()
         if self.kind != "gpt2":

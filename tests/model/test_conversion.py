@@ -8,17 +8,19 @@ import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, models
 
 from pillion.engine import text
 from pillion.engine.errors import ModelError
 from pillion.engine.model import ModelFile, resolve, writer
 from tests.support.checkpoints import (
+    BYTE_LEVEL,
     HEAD_SIZE,
     HIDDEN,
     TEXT,
     WIDTH,
     checkpoint_tensors,
+    described_tokenizer,
     trained_tokenizer,
     write_checkpoint,
 )
@@ -91,39 +93,48 @@ def test_llama_3_rope_factors(folder):
 
 def regex_splitter(digits):
     pattern = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*"
-    split = pre_tokenizers.Split(Regex(pattern + r"|\s*[\r\n]+|\s+(?!\S)|\s+"), "isolated")
-    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+    pattern += r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return {"type": "Sequence", "pretokenizers": [split, BYTE_LEVEL | {"use_regex": False}]}
 
 
-def sentencepiece():
-    tokenizer = Tokenizer(models.BPE(byte_fallback=True, unk_token="<unk>"))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokenizer.train_from_iterator(
-        TEXT.split(), trainers.BpeTrainer(vocab_size=330, special_tokens=first, show_progress=False)
-    )
-    description = json.loads(tokenizer.to_str())
-    tokenizer = Tokenizer.from_str(json.dumps(description | {"added_tokens": description["added_tokens"][:3]}))
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    return tokenizer
+def sentencepiece(**stages):
+    words = ["▁" + word for word in TEXT.split()]
+    alphabet = [*(f"<0x{byte:02X}>" for byte in range(256)), *"".join(words)]
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    adding_bos = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, first],
+        "pair": [first, second],
+        "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+    }
+    model = {"byte_fallback": True, "unk_token": "<unk>"}
+    return described_tokenizer(["<unk>", "<s>", "</s>"], alphabet, words, model, post_processor=adding_bos, **stages)
 
 
-TOKENIZERS = {
-    "gpt-2": trained_tokenizer,
-    "qwen2": lambda: trained_tokenizer(regex_splitter(r"\p{N}")),
-    "dbrx": lambda: trained_tokenizer(regex_splitter(r"\p{N}{1,3}")),
-    "llama-bpe": lambda: trained_tokenizer(regex_splitter(r"\p{N}{1,3}"), ignore_merges=True),
-    "default": sentencepiece,
-}
+MARKING = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": True}
 
 
-@pytest.mark.parametrize("pre", TOKENIZERS)
-def test_the_converted_tokenizer_gives_the_original_ids(folder, pre):
-    original = TOKENIZERS[pre]()
-    metadata = converted(folder, tokenizer=original).metadata
+@pytest.mark.parametrize("newest_layout", [False, True])
+@pytest.mark.parametrize(
+    ("pre", "description"),
+    [
+        ("gpt-2", trained_tokenizer()),
+        ("qwen2", trained_tokenizer(regex_splitter(r"\p{N}"))),
+        ("dbrx", trained_tokenizer(regex_splitter(r"\p{N}{1,3}"))),
+        ("llama-bpe", trained_tokenizer(regex_splitter(r"\p{N}{1,3}"), ignore_merges=True)),
+        ("default", sentencepiece(normalizer={"type": "Sequence", "normalizers": MARKING})),
+        ("default", sentencepiece(pre_tokenizer=METASPACE)),
+        ("default", sentencepiece(pre_tokenizer=METASPACE | {"prepend_scheme": "never", "split": False})),
+    ],
+)
+def test_the_converted_tokenizer_gives_the_original_ids(folder, pre, description, newest_layout):
+    original = Tokenizer.from_str(json.dumps(description))
+    metadata = converted(folder, tokenizer=json.loads(original.to_str()) if newest_layout else description).metadata
     sample = TEXT + " Zebra 🦓 20481"
     assert metadata["tokenizer.ggml.pre"] == pre
-    assert text.Tokenizer(metadata).encode(sample) == original.encode(sample).ids
+    assert text.Tokenizer(metadata).encode(sample) == original.compile().encode(sample).ids
 
 
 def test_further_end_tokens_and_the_template_file_are_kept(folder):
@@ -164,8 +175,11 @@ def test_shards_and_files_saved_on_windows_give_the_same_model(folder):
         ({"intermediate_size": 32}, r"shape \(96, 64\), but the config implies \(32, 64\)"),
         ({"tensors": checkpoint_tensors() | {"extra": np.zeros(1, np.float32)}}, "'extra' is not part of a llama"),
         ({"tensors": {"model.norm.weight": np.zeros(64, np.int8)}}, "has the type I8"),
-        ({"tokenizer": Tokenizer(models.WordPiece())}, "only BPE"),
+        ({"tokenizer": json.loads(Tokenizer(models.WordPiece({"[UNK]": 0})).to_str())}, "only BPE"),
         ({"tokenizer": trained_tokenizer(regex_splitter(r"\p{N}{1,2}"))}, "splits text in a way"),
+        ({"tokenizer": trained_tokenizer(BYTE_LEVEL | {"add_prefix_space": True})}, "splits text in a way"),
+        ({"tokenizer": trained_tokenizer(regex_splitter(r"\p{N}")["pretokenizers"][0])}, "splits text in a way"),
+        ({"tokenizer": sentencepiece(pre_tokenizer={"type": "Whitespace"})}, "the step Whitespace"),
     ],
 )
 def test_what_cannot_be_carried_over_is_refused(folder, own_cache, options, message):

@@ -1,25 +1,49 @@
 """Small safetensors checkpoints, laid out as transformers saves them."""
 
 import json
+import re
+from collections import Counter
+from itertools import pairwise
 
 import numpy as np
+from gguf.vocab import bytes_to_unicode
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 WIDTH, HEADS, KV_HEADS, HEAD_SIZE, HIDDEN, EXPERTS, VOCABULARY = 64, 4, 2, 32, 96, 3, 512
 TEXT = "It's 2048 o'clock:  the quick brown fox\n\njumps over 13 LazyDogs, naïvely... 你好 the theme of them there"
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
 
-def trained_tokenizer(pre_tokenizer=None, **options):
-    tokenizer = Tokenizer(models.BPE(**options))
-    tokenizer.pre_tokenizer = pre_tokenizer or pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=330, special_tokens=["<s>", "</s>", "<|turn|>"], initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train_from_iterator([TEXT], trainer)
-    return tokenizer
+def learnt_merges(words, count=60):
+    words, merges = [list(word) for word in words], []
+    while len(merges) < count and (pairs := Counter(pair for word in words for pair in pairwise(word))):
+        merges.append(max(pairs, key=pairs.get))
+        for word in words:
+            for place in range(len(word)):
+                if tuple(word[place : place + 2]) == merges[-1]:
+                    word[place : place + 2] = ["".join(merges[-1])]
+    return merges
+
+
+def described_tokenizer(specials, alphabet, words, model, **stages):
+    """A tokenizer.json in the layout that published checkpoints have, with the model's defaults left out."""
+    merges = learnt_merges(words)
+    tokens = dict.fromkeys([*specials, *alphabet, *map("".join, merges)])
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": index, "content": token, **flags} for index, token in enumerate(specials)],
+        **stages,
+        "model": {"type": "BPE", "vocab": {token: index for index, token in enumerate(tokens)}, "merges": merges}
+        | model,
+    }
+
+
+def trained_tokenizer(pre_tokenizer=BYTE_LEVEL, **model):
+    letters = bytes_to_unicode()
+    words = ["".join(letters[byte] for byte in word.encode()) for word in re.findall(r" ?\S+", TEXT)]
+    specials = ["<s>", "</s>", "<|turn|>"]
+    return described_tokenizer(specials, letters.values(), words, model, pre_tokenizer=pre_tokenizer)
 
 
 def checkpoint_tensors(model_type="llama"):
@@ -63,6 +87,6 @@ def write_checkpoint(folder, tensors=None, tokenizer=None, **config):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
-    (tokenizer or trained_tokenizer()).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer or trained_tokenizer(), indent=1))
     save_file(tensors or checkpoint_tensors(config["model_type"]), folder / "model.safetensors")
     return folder

@@ -60,6 +60,25 @@ def test_text_survives_a_round_trip(text):
         assert TOKENIZERS[name].decode(TOKENIZERS[name].encode(text, add_bos=False)) == text
 
 
+@pytest.mark.parametrize("name", ["gpt-2", "qwen2"])
+@pytest.mark.parametrize("length", [2, 64, 65, 66, 129, 1_100_001])
+def test_a_run_of_spaces_leaves_its_last_to_the_next_word(name, length):
+    tokenizer = Tokenizer(vocabulary("gpt2", "  x", pre=name))
+    pieces = [tokenizer.vocabulary.piece(token) for token in tokenizer.encode(" " * length + "x")]
+    pairs, odd = divmod(length - 1, 2)
+    assert pieces == [b"  "] * pairs + [b" "] * odd + [b" x"]
+
+
+@pytest.mark.parametrize(("kind", "spelling"), [("gpt2", "#"), ("llama", "<0x23>")])
+def test_a_byte_that_the_vocabulary_lacks_is_left_out_and_parts_its_neighbours(kind, spelling):
+    metadata = vocabulary(kind, "!?", add_bos_token=False, add_space_prefix=False)
+    tokens = metadata["tokenizer.ggml.tokens"]
+    tokens[tokens.index(spelling)] = "unused"
+    tokenizer = Tokenizer(metadata)
+    assert tokenizer.encode("!?") == [tokens.index("!?")]
+    assert tokenizer.encode("!#?") == [tokens.index("!"), tokens.index("?")]
+
+
 def test_half_a_surrogate_pair_becomes_the_replacement_character():
     tokenizer = TOKENIZERS["qwen2"]
     assert tokenizer.decode(tokenizer.encode("a\ud83d b\udfff")) == "a\ufffd b\ufffd"
@@ -124,9 +143,10 @@ def test_end_tokens_are_known_by_key_and_by_spelling():
         ("llama", {"remove_extra_whitespaces": True}, "remove_extra_whitespaces"),
     ],
 )
-def test_a_vocabulary_that_cannot_be_followed_is_refused(kind, changes, message):
+def test_a_vocabulary_that_cannot_be_followed_is_refused(kind, changes, message, capfd):
     with pytest.raises(ModelError, match=message):
-        Tokenizer(vocabulary(kind, **changes))
+        Tokenizer(vocabulary(kind, **changes)).wait_until_built()
+    assert not capfd.readouterr().err
 
 
 @pytest.mark.parametrize("token", [-1, 10**6, 1.0, True, "1"])
