@@ -17,7 +17,7 @@ _CHUNK = 256
 _TOKENS_KEY = "tokenizer.ggml.tokens"
 
 
-def find_draft(target: ModelFile, settings: Settings, progress: Progress | None) -> "DraftModel | None":
+def find_draft(target: ModelFile, settings: Settings, progress: Progress | None) -> DraftModel | None:
     """The one that the settings name."""
     if not settings.draft:
         return None
@@ -25,7 +25,7 @@ def find_draft(target: ModelFile, settings: Settings, progress: Progress | None)
         return DraftModel(file, target, settings, progress)
 
 
-def draft_bytes(draft: "DraftModel | None", shapes: Capacity) -> int:
+def draft_bytes(draft: DraftModel | None, shapes: Capacity) -> int:
     return draft.memory(shapes.context) if draft else 0
 
 

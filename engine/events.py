@@ -14,7 +14,7 @@ class Logprob:
     token: int
     piece: bytes
     logprob: float
-    alternatives: tuple["Logprob", ...] = ()
+    alternatives: tuple[Logprob, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,10 @@
 A node is both an operator and its result: one row of `width` float32 values for each token of a batch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, TypeVar, dataclass_transform
+from typing import Literal, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +14,10 @@ from numpy.typing import NDArray
 from pillion.engine.tensor import Tensor
 
 Floats = NDArray[np.float32]
-Kind = TypeVar("Kind")
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
-def operator(kind: type[Kind]) -> type[Kind]:
+def operator[Kind](kind: type[Kind]) -> type[Kind]:
     """Nodes are equal only to themselves, and printing one must not print the whole graph."""
     return dataclass(frozen=True, eq=False, repr=False)(kind)
 

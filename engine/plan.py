@@ -19,12 +19,12 @@ class Placement:
     cpu_share: float = 0  # of a step's tokens, which the CPU takes through the whole model meanwhile
 
     @staticmethod
-    def of(embedding: Where, attention: Sequence[Where], feed_forward: Sequence[Where], output: Where) -> "Placement":
+    def of(embedding: Where, attention: Sequence[Where], feed_forward: Sequence[Where], output: Where) -> Placement:
         layers = (where for layer in zip(attention, feed_forward, strict=True) for where in layer)
         return Placement((embedding, *layers, output))
 
     @staticmethod
-    def all_on(where: Where, layers: int) -> "Placement":
+    def all_on(where: Where, layers: int) -> Placement:
         return Placement((where,) * (2 * layers + 2))
 
     @property
@@ -71,7 +71,7 @@ class Plan:
     pinned: bool = False  # the streamed weights stay in host memory from which a discrete card takes them itself
 
     @staticmethod
-    def steady(placement: Placement, threads: int, batch_tokens: int = 512) -> "Plan":
+    def steady(placement: Placement, threads: int, batch_tokens: int = 512) -> Plan:
         return Plan(placement, placement, threads, batch_tokens)
 
     @property

@@ -3,8 +3,6 @@
 The template subprocess imports this module, so NumPy is imported only where it is used.
 """
 
-from __future__ import annotations
-
 import ctypes
 import faulthandler
 import math

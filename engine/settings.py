@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # it would load NumPy for `--help`
 Size = int | str
 """Bytes, or text such as `8g`."""
 
-_CACHE_TYPES: "tuple[CacheType, ...]" = ("f16", "q8_0")
+_CACHE_TYPES: tuple[CacheType, ...] = ("f16", "q8_0")
 _UNITS = "kmgt"
 _SIZE = re.compile(rf"(\d{{1,18}}(?:\.\d{{1,18}})?) ?(?:([{_UNITS}])(b|ib)?|b)?", re.IGNORECASE | re.ASCII)
 _WHOLE_NUMBERS = {
@@ -58,7 +58,7 @@ class Settings:
     gpu_memory: Size | None = None
     gpu_layers: int | None = None  # this many on the GPU, in place of the planner's choice
     plan: str | PathLike[str] | None = None  # a file with a plan, in place of the planner's
-    cache_type: "CacheType" = "f16"
+    cache_type: CacheType = "f16"
     speculation: bool = True  # check guesses at a reply's next tokens beside each token
     draft: str | PathLike[str] | None = None  # a small model that makes guesses too
     chat_template: str | None = None  # Jinja source, in place of the file's

@@ -32,6 +32,6 @@ class Tensor:
         """Equal for an embedding and the output matrix that is tied to it."""
         return self.data.ctypes.data, self.data.shape
 
-    def row_range(self, start: int, stop: int) -> "Tensor":
+    def row_range(self, start: int, stop: int) -> Tensor:
         """One part of a fused projection, without a copy."""
         return replace(self, data=self.data[:, start:stop])

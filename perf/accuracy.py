@@ -46,7 +46,7 @@ class Divergence:
     same_top_token: float
 
     @classmethod
-    def of(cls, scores: NDArray[np.float64]) -> "Divergence":
+    def of(cls, scores: NDArray[np.float64]) -> Divergence:
         divergences, agreements = scores.T
         return cls(float(divergences.mean()), float(np.percentile(divergences, 99)), float(agreements.mean()))
 

@@ -21,7 +21,7 @@ class Traffic:
     cache_pools: tuple[tuple[int | None, int], ...]  # the window, and the bytes per position
 
     @classmethod
-    def of(cls, graph: Graph, layout: StateLayout) -> "Traffic":
+    def of(cls, graph: Graph, layout: StateLayout) -> Traffic:
         pools = tuple((pool.window, pool.page_bytes // PAGE_TOKENS) for pool in layout.pools)
         return cls(graph.weight_bytes_per_token, layout.slot_bytes, pools)
 

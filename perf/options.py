@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 from pydantic import TypeAdapter
 
 from perf.errors import BenchmarkError
 
-Choice = TypeVar("Choice", bound=str)
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A GGUF file, a hub name or a safetensors folder.")]
 Threads = Annotated[int | None, typer.Option("--threads", "-t", min=1, max=1024, help="Default: the physical cores.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
@@ -24,7 +23,7 @@ def numbers(text: str, option: str, least: int = 1, most: int = LARGEST_NUMBER) 
     return list(dict.fromkeys(map(int, words)))
 
 
-def choices(text: str, option: str, known: Sequence[Choice]) -> list[Choice]:
+def choices[Choice: str](text: str, option: str, known: Sequence[Choice]) -> list[Choice]:
     by_name = {choice.lower(): choice for choice in known}
     words = [word.strip().lower() for word in text.split(",")]
     if unknown := [word for word in words if word not in by_name]:

@@ -28,7 +28,7 @@ class Operand:
     minimums: bool
 
     @staticmethod
-    def of(weights: CodedFormat, isa: Isa) -> "Operand":
+    def of(weights: CodedFormat, isa: Isa) -> Operand:
         zero_point = 0 if isa.signed_codes(weights.largest_code) else weights.zero_point
         span_values = 256 if weights.block_values == 256 else GROUP
         return Operand(span_values, weights.run_values, zero_point, weights.minimum is not None)

@@ -24,7 +24,7 @@ def _library() -> ctypes.CDLL:
     folder = Path(package.origin).parent if package and package.origin else None
     paths = [path for path in folder.glob("*slang-compiler*") if path.suffix != ".lib"] if folder else []
     if not paths:
-        raise VulkanError("the shader compiler is missing; slangpy carries it for Linux and Windows, up to Python 3.14")
+        raise VulkanError("the shader compiler is missing; slangpy carries it for Linux and Windows, on Python 3.14")
     library = ctypes.CDLL(str(paths[0]))
     library.spCreateSession.restype = library.spCreateCompileRequest.restype = c_void_p
     library.spGetEntryPointCode.restype = c_void_p

@@ -4,8 +4,6 @@ The decoder has two halves, so that a kernel can start its loads long before it 
 `Raw fetch(row, group)` loads the bytes of 32 values, and `Group unpack(raw, row, group)` computes on them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache

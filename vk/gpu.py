@@ -1,7 +1,5 @@
 """An open device and its memory. Each object is released when its last user drops it."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple

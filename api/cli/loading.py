@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from pillion.api.cli import raise_on_interrupt
 from pillion.api.cli.terminal import harmless, note
@@ -18,10 +18,8 @@ if TYPE_CHECKING:
 
 TIDYING_SECONDS = 0.3
 
-Result = TypeVar("Result")
 
-
-def load_engine(model: str, settings: Settings) -> "Engine":
+def load_engine(model: str, settings: Settings) -> Engine:
     from pillion.engine import Engine
 
     engine = with_progress(lambda progress: Engine(model, progress=progress, **asdict(settings)))
@@ -31,7 +29,7 @@ def load_engine(model: str, settings: Settings) -> "Engine":
     return engine
 
 
-def with_progress(work: Callable[[Progress], Result]) -> Result:
+def with_progress[Result](work: Callable[[Progress], Result]) -> Result:
     """Runs `work` on another thread, since Ctrl-C would go unseen for the seconds that a compiler or driver takes."""
     interrupted = threading.Event()
     with _progress_display() as display:

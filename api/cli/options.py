@@ -6,18 +6,19 @@ An option is named after the field of `Settings`, `Options` or `Conversation` th
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import fields
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO
 
 from click import BadParameter, Choice, Context, File, IntRange, Option, Parameter, Path
 
 from pillion.api.cli.terminal import as_typed
 from pillion.engine import OPTION_RANGES, Conversation, Options, Settings
 
-Target = TypeVar("Target", Settings, Options, Conversation)
 _LAYER_WORDS = {"auto": None, "-1": None, "all": 1 << 20, "-2": 1 << 20}
 
 
-def from_flags(target: type[Target], flags: Mapping[str, Any], **others: Any) -> Target:
+def from_flags[Target: (Settings, Options, Conversation)](
+    target: type[Target], flags: Mapping[str, Any], **others: Any
+) -> Target:
     given = {field.name: flags[field.name] for field in fields(target) if flags.get(field.name) is not None}
     return target(**given, **others)
 

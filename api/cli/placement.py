@@ -46,14 +46,14 @@ def devices(calibrate: bool, as_json: bool) -> None:
         show_tables(*map(_device_facts, reports))
 
 
-def _table(*header: str) -> "Table":
+def _table(*header: str) -> Table:
     from rich.table import Column, Table
 
     columns = [Column(text, overflow="fold", style="" if index else "bold") for index, text in enumerate(header)]
     return Table(*columns, box=None, pad_edge=False, show_header=any(header))
 
 
-def _plan_facts(report: "PlacementReport") -> "Table":
+def _plan_facts(report: PlacementReport) -> Table:
     table = _table("", "")
     table.add_row("Plan", report.description)
     table.add_row("Why", harmless(report.reason))
@@ -73,7 +73,7 @@ def _plan_facts(report: "PlacementReport") -> "Table":
     return table
 
 
-def _phases(report: "PlacementReport") -> "Table":
+def _phases(report: PlacementReport) -> Table:
     from rich.text import Text
 
     table = _table("", "", "By layer: C is the CPU, G the GPU, S streamed to it")
@@ -86,7 +86,7 @@ def _phases(report: "PlacementReport") -> "Table":
     return table
 
 
-def _roles(report: "PlacementReport") -> "Table":
+def _roles(report: PlacementReport) -> Table:
     def counted(counts: Mapping[Any, int]) -> str:
         words = {_WORDS.get(name, name): count for name, count in counts.items()}
         return ", ".join(f"{word} ({count})" if len(words) > 1 else word for word, count in words.items())
@@ -97,7 +97,7 @@ def _roles(report: "PlacementReport") -> "Table":
     return table
 
 
-def _memory(report: "PlacementReport") -> "Table":
+def _memory(report: PlacementReport) -> Table:
     table = _table("Memory", "Weights", "Workspace", "State", "Budget")
     table.add_row("Machine", *map(format_size, asdict(report.host_bytes).values()))
     if report.gpu_bytes:
@@ -106,7 +106,7 @@ def _memory(report: "PlacementReport") -> "Table":
     return table
 
 
-def _device_facts(device: "DeviceReport") -> "Table":
+def _device_facts(device: DeviceReport) -> Table:
     table = _table("", "")
     remark = "" if device.kind in ("cpu", "none") else f" ({device.kind})"
     table.add_row(device.device, harmless(device.name) + remark)

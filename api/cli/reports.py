@@ -41,7 +41,7 @@ def tokenize(model: str, no_bos: bool, no_special: bool) -> None:
     show(json.dumps(tokens) + "\n")
 
 
-def _print_summary(summary: "ModelSummary") -> None:
+def _print_summary(summary: ModelSummary) -> None:
     from rich.table import Column, Table
 
     facts = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))

@@ -54,7 +54,7 @@ def run(model: str, prompt: str | None, system: str | None, raw: bool, as_json: 
 
 @dataclass
 class Session:
-    engine: "Engine"
+    engine: Engine
     options: Options
     conversation: Conversation | None  # so far; None when prompts go in raw
     as_json: bool
@@ -72,7 +72,7 @@ class Session:
         if conversation:
             self.conversation = _with_message(conversation, role="assistant", content=text, reasoning_content=reasoning)
 
-    def _follow(self, reply: "Reply") -> tuple[str, str]:
+    def _follow(self, reply: Reply) -> tuple[str, str]:
         text, reasoning = "", ""
         # On Windows, a wait without a timeout does not see Ctrl-C.
         for delta in filter(None, reply.deltas(timeout=0.25)):

@@ -105,7 +105,7 @@ def serve(model_argument: str | None, model: str | None, host: str, port: int, *
                 _serve_until_interrupted(engine)
 
 
-def _try_template(engine: "Engine", defaults: Conversation) -> None:
+def _try_template(engine: Engine, defaults: Conversation) -> None:
     """Shows a broken template at the start, and spares the first request the probing of a sound one."""
     try:
         engine.count_tokens(replace(defaults, messages=[{"role": "user", "content": "Hello"}]))
@@ -131,7 +131,7 @@ def _start_log() -> None:
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
 
 
-def _serve_until_interrupted(engine: "Engine") -> None:
+def _serve_until_interrupted(engine: Engine) -> None:
     status = engine.status()
     with suppress(KeyboardInterrupt):
         note(f"Ready: {engine.name} on {status.backend}; {status.context} tokens a request, {status.parallel} at once")

@@ -47,7 +47,7 @@ def show_json(value: object) -> None:
     show(json.dumps(value, indent=2) + "\n")
 
 
-def show_tables(first: "Table", *others: "Table") -> None:
+def show_tables(first: Table, *others: Table) -> None:
     from rich.console import Console
 
     console = Console(markup=False, emoji=False, highlight=False)

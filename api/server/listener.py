@@ -33,7 +33,7 @@ def listen(host: str, port: int) -> socket.socket:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
         return socket.create_server(address, family=family)
-    except (socket.gaierror, UnicodeError):
+    except socket.gaierror, UnicodeError:
         raise SettingError(f"--host {host} is neither an address nor a known name") from None
     except OSError as error:
         if error.errno == errno.EADDRINUSE:

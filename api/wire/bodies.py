@@ -43,10 +43,7 @@ class Body(BaseModel):
         return error
 
 
-BodyT = TypeVar("BodyT", bound=Body)
-
-
-def read_body(model: type[BodyT]) -> BodyT:
+def read_body[BodyT: Body](model: type[BodyT]) -> BodyT:
     """The current request's body. Content-Type is not consulted, since `curl -d` claims to send a form."""
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise RequestEntityTooLarge(f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB")

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 from pillion.api.wire.bodies import Body, Json
 from pillion.api.wire.problems import Problem
 
 ErrorFormat = Callable[[Problem], Json]
-Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
@@ -36,7 +35,7 @@ class Router:
     error_format: ErrorFormat
     routes: list[Route] = field(default_factory=list)
 
-    def route(
+    def route[Handler: Callable[..., Any]](
         self,
         method: str,
         *paths: str,

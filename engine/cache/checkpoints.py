@@ -1,7 +1,5 @@
 """Positions from which recurrent and window state can resume."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum

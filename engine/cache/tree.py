@@ -1,7 +1,5 @@
 """The tree of cached prompts, in blocks of one page of full attention."""
 
-from __future__ import annotations
-
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Container, Iterator, Sequence

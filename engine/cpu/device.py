@@ -44,7 +44,7 @@ class CpuDevice:
     def name(self) -> str:
         return f"cpu ({self._isa.name}, {self._threads} thread{'s' * (self._threads > 1)})"
 
-    def lower(self, stretches: Sequence[Sequence[Node]], batch: Batch, exchange: Mapping[Node, Floats]) -> "CpuSteps":
+    def lower(self, stretches: Sequence[Sequence[Node]], batch: Batch, exchange: Mapping[Node, Floats]) -> CpuSteps:
         lowering = Lowering(self._graph, self._states, self._moved, batch, self._threads, self._isa)
         program = lowering.lower(stretches, exchange)
         kernels = [walker(), *(operator.call.kernel for wave in program.waves.values() for operator in wave)]

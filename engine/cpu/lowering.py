@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,6 @@ from pillion.quant.simd.functions import LOG2_E
 from pillion.quant.simd.isa import Isa
 from pillion.quant.simd.values import LANES
 
-Made = TypeVar("Made")
 _NO_WINDOW = 1 << 30
 _MOST_PARTIALS = 512
 _JOB_INPUT_BYTES = 640 << 10
@@ -144,7 +143,7 @@ class Lowering:
     def _inputs(self, node: Node) -> list[Buffer]:
         return [self._buffer(each) for each in node.inputs]
 
-    def _once(self, make: Callable[..., Made], *key: Hashable) -> Made:
+    def _once[Made](self, make: Callable[..., Made], *key: Hashable) -> Made:
         """What several nodes need, such as the quantised input of three projections, is made for the first."""
         if (make, key) not in self._shared:
             self._shared[make, key] = make(*key)

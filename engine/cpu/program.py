@@ -36,7 +36,7 @@ class Buffer:
     per_thread: bool = False
 
     @staticmethod
-    def holding(values: NDArray[Any]) -> "Buffer":
+    def holding(values: NDArray[Any]) -> Buffer:
         """A padded copy, which serves as every token's row."""
         array = np.zeros(padded(values.nbytes), np.uint8)
         array[: values.nbytes] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)

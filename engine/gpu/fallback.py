@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from threading import Lock
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,6 @@ from pillion.engine.errors import StateLostError
 from pillion.engine.graph import Floats
 from pillion.vk.errors import VulkanError
 
-Result = TypeVar("Result")
 _log = logging.getLogger(__name__)
 
 
@@ -71,7 +69,7 @@ class FallingBack:
             raise VulkanError("its logits were not finite")
         return logits
 
-    def _change(self, action: Callable[[], Result]) -> Result:
+    def _change[Result](self, action: Callable[[], Result]) -> Result:
         if not self._failure:
             try:
                 return action()
@@ -85,7 +83,7 @@ class FallingBack:
             self._name, self._notes, self._failure = self._backend.name, [*self._notes, note], None
         raise StateLostError(note)
 
-    def _read(self, action: Callable[[], Result]) -> Result:
+    def _read[Result](self, action: Callable[[], Result]) -> Result:
         with self._reading:
             if not self._failure:
                 try:

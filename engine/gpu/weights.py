@@ -38,7 +38,7 @@ class _Piece(NamedTuple):
     def nbytes(self) -> int:
         return self.size * extent(self.stack)[1]
 
-    def cut(self, most_bytes: int) -> Iterator["_Piece"]:
+    def cut(self, most_bytes: int) -> Iterator[_Piece]:
         step, stop = max(1, most_bytes // extent(self.stack)[1]), self.first + self.size
         return (_Piece(self.stack, start, min(step, stop - start)) for start in range(self.first, stop, step))
 
@@ -134,7 +134,7 @@ class Weights:
         for sizes in buffers:
             offsets = np.cumsum([0, *map(aligned, sizes[:-1])]).tolist()
             buffer = Buffer(self._gpu, offsets[-1] + sizes[-1], use)
-            yield from map(buffer.region, offsets, sizes)
+            yield from map(buffer.region, offsets, sizes, strict=True)
 
     def _upload(self, placed: Sequence[tuple[_Piece, Region]]) -> None:
         def upload(job: tuple[_Piece, Region]) -> _Piece:

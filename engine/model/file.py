@@ -95,7 +95,7 @@ class _Shard:
             self.count = self.metadata.integer("split.count", 1) or 1  # merging shards leaves a count of 0
             self.index = self.metadata.integer("split.no", 0, maximum=self.count - 1)
 
-    def with_siblings(self) -> list["_Shard"]:
+    def with_siblings(self) -> list[_Shard]:
         if self.count == 1:
             return [self]
         names = shard_names(self.path.name)

@@ -178,7 +178,7 @@ class _Reader:
             for _ in range(count):
                 end += skip + length_at(rest, end)[0]
                 offsets.append(end)
-        except (struct.error, OverflowError):
+        except struct.error, OverflowError:
             end += skip
         return StringArray(bytes(self.take(end)), offsets)
 

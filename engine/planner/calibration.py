@@ -125,7 +125,7 @@ class _Survey:
         return cpu_opener(self._threads) if place == "cpu" else partial(self._gpu.open, shared=place == "shared")
 
     @cached_property
-    def _gpu(self) -> "GpuBench":
+    def _gpu(self) -> GpuBench:
         from pillion.engine.planner.gpu_bench import GpuBench
 
         assert self._adapter

@@ -1,7 +1,5 @@
 """The architecture's keys, read with checks of type and range, so that those left unread can be refused."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase

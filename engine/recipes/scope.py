@@ -1,7 +1,5 @@
 """What a recipe sees: the keys and weights of the whole model or of one layer, and the operators made from them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

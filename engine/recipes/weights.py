@@ -1,7 +1,5 @@
 """The file's tensors, each taken once with a check of its shape, so that what is left over can be refused."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase

@@ -52,7 +52,7 @@ class Job(Request):
         end = span.start + len(span.tokens)
         if self.is_scoring:
             following = self.tokens[span.start + 1 : end + 1]
-            self.prompt_logprobs[span.start :] = map(self.generation.score, logits, following)
+            self.prompt_logprobs[span.start :] = map(self.generation.score, logits, following, strict=False)
         if end < len(self.tokens) or len(self.tokens) == self.max_length:
             return
         draft = span.tokens[len(self.tokens) - span.start :]
@@ -118,7 +118,7 @@ class Job(Request):
         totals.completion_tokens += len(self.tokens) - self.prompt_tokens
         totals.drafted_tokens += self.drafted_tokens
         totals.accepted_tokens += self.accepted_tokens
-        totals.seconds = Timings(*map(add, astuple(totals.seconds), astuple(self.stopwatch.timings)))
+        totals.seconds = Timings(*map(add, astuple(totals.seconds), astuple(self.stopwatch.timings), strict=True))
 
     def status(self) -> RequestStatus:
         completion = len(self.tokens) - self.prompt_tokens

@@ -1,7 +1,5 @@
 """What the scheduler knows about a request."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from threading import Lock
 from time import perf_counter

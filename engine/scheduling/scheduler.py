@@ -6,7 +6,6 @@ one due first goes first. So short requests overtake long ones, but only for a b
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Generic, TypeVar
 
 from pillion.engine.backend import Capacity, Span
 from pillion.engine.cache.checkpoints import Worth
@@ -20,15 +19,13 @@ from pillion.engine.scheduling.pacing import Pacer, even_chunk
 from pillion.engine.scheduling.request import Request
 from pillion.engine.state_layout import PAGE_TOKENS
 
-R = TypeVar("R", bound=Request)
-
 REPLY_RESERVE = 2048
 _PATIENCE = 4  # a prompt of n tokens lets this many times n others go before it
 _WORTH_SHARING = 16
 _DEADLINE = attrgetter("deadline")
 
 
-class Scheduler(Generic[R]):
+class Scheduler[R: Request]:
     """A step is `admit`, `plan`, the forward pass, `record`, appending sampled tokens, `commit` and `remove`."""
 
     def __init__(

@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Condition, Event, Thread
-from typing import TypeVar
 
 from pillion.engine.backend import Backend
 from pillion.engine.errors import BusyError, ClosedError, PillionError, StateLostError
@@ -17,8 +16,6 @@ from pillion.engine.scheduling.scheduler import Scheduler
 from pillion.engine.scheduling.stepper import Stepper
 from pillion.engine.scheduling.warming import fill_reserve, rehearse
 from pillion.engine.status import Totals
-
-Result = TypeVar("Result")
 
 _LONGEST_RETRY = 60
 _SETTLING_SECONDS = 0.05  # a program that asks one question has closed the engine by then
@@ -118,7 +115,7 @@ class Worker:
             self._inbox.put(lambda: self._cancel_each(self.scheduler.waiting + self.scheduler.running))
         self._thread.join()
 
-    def _call(self, action: Callable[[], Result]) -> Result | None:
+    def _call[Result](self, action: Callable[[], Result]) -> Result | None:
         """Runs `action` between two steps and waits for it. None if the engine has stopped, or lost its state in it."""
         done: Future[Result | None] = Future()
 

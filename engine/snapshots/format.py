@@ -27,7 +27,7 @@ _LONGEST_DEVICE = 256  # an import writes the header again, and it must still fi
 
 @dataclass(frozen=True)
 class Header:
-    tokens: "array[int]"
+    tokens: array[int]
     device: str
     created: float
     imported: bool
@@ -80,7 +80,7 @@ class Format:
         data = _read_checked(file, text_bytes + 4 * count, zlib.crc32(preamble))
         try:
             described = json.loads(data[:text_bytes])
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             described = None
         match described:
             case {

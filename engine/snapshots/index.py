@@ -8,7 +8,7 @@ from pillion.engine.cache.tree import common_length
 from pillion.engine.snapshots.folder import Entry
 
 
-def _tokens(entry: Entry) -> "array[int]":
+def _tokens(entry: Entry) -> array[int]:
     return entry.header.tokens
 
 
@@ -18,12 +18,12 @@ class Index:
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._entries = sorted(entries, key=_tokens)
 
-    def nearest(self, tokens: "array[int]") -> Entry | None:
+    def nearest(self, tokens: array[int]) -> Entry | None:
         place = bisect_right(self._entries, tokens, key=_tokens)
         neighbours = self._entries[max(0, place - 1) : place + 1]
         return max(neighbours, key=lambda entry: common_length(_tokens(entry), tokens), default=None)
 
-    def longest_within(self, tokens: "array[int]") -> Entry | None:
+    def longest_within(self, tokens: array[int]) -> Entry | None:
         """The longest that `tokens` begin with."""
         while place := bisect_right(self._entries, tokens, key=_tokens):
             before = self._entries[place - 1]

@@ -147,7 +147,7 @@ class Store:
     def _is_own(self, entry: Entry) -> bool:
         return not entry.header.imported and entry.header.device == self._device
 
-    def _usable(self, entry: Entry, tokens: "array[int]") -> int:
+    def _usable(self, entry: Entry, tokens: array[int]) -> int:
         shared = common_length(entry.header.tokens, tokens)
         whole_or_nothing = self._worker.scheduler.cache.needs_checkpoints
         return 0 if whole_or_nothing and shared < len(entry.header.tokens) else shared

@@ -75,7 +75,7 @@ class TextCodec:
         tokens = (token for marker in markers for token in self.tokenizer.encode_continuation(marker))
         return self.tokenizer.controls.intersection(tokens)
 
-    def _loaded_guides(self) -> "Guides":
+    def _loaded_guides(self) -> Guides:
         from pillion.engine.text.guide import Guides
 
         with self._guides_lock:

@@ -22,7 +22,7 @@ _NEVER = -1e20
 
 class Generation:
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Prompt, options: Options, shown: Set[int], guide: "Guide | None"
+        self, tokenizer: Tokenizer, prompt: Prompt, options: Options, shown: Set[int], guide: Guide | None
     ) -> None:
         """`options` have been checked. `shown` are the control tokens that the parser gets to see."""
         self.tokens: list[int] = []

@@ -46,7 +46,7 @@ class Guides:
         self._vocabulary = LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
         self._tokenizer, self._sandbox = tokenizer, sandbox
 
-    def start(self, grammar: str, reply: ReplyFormat, constraint: Constraint | None) -> "Guide":
+    def start(self, grammar: str, reply: ReplyFormat, constraint: Constraint | None) -> Guide:
         has_schemas = reply.must_call or any(tool.strict for tool in reply.tools.values())
         compiled = self._compile(grammar, try_first=has_schemas or constraint is not None)
         if not isinstance(compiled, str):

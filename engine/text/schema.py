@@ -113,7 +113,7 @@ def parse_loosely(text: str) -> Any:
     try:
         value = json.loads(text, strict=False)
         json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return text
     return value
 
@@ -133,7 +133,7 @@ class SchemaNode:
         self._root = root
 
     @cached_property
-    def alternatives(self) -> list["SchemaNode"]:
+    def alternatives(self) -> list[SchemaNode]:
         """The schemas that a union stands for, with the unions inside it opened up."""
         if "type" in self.schema:
             return []
@@ -158,7 +158,7 @@ class SchemaNode:
         return frozenset().union(*each) if all(each) else frozenset()
 
     @cached_property
-    def members(self) -> dict[str, "SchemaNode"] | None:
+    def members(self) -> dict[str, SchemaNode] | None:
         """The keys that an object may have, or None if it lists none and is open to any."""
         keys = dict.fromkeys((*self.schema.get("properties", ()), *self.schema.get("required", ())))
         is_open = not keys and self.schema.get("additionalProperties") is not False
@@ -173,10 +173,10 @@ class SchemaNode:
         return [self.schema["const"]] if "const" in self.schema else self.schema.get("enum", [])
 
     @property
-    def items(self) -> "SchemaNode":
+    def items(self) -> SchemaNode:
         return SchemaNode(self._only("array").get("items"), self._root)
 
-    def member(self, key: str) -> "SchemaNode":
+    def member(self, key: str) -> SchemaNode:
         schema = self._only("object")
         return SchemaNode(schema.get("properties", {}).get(key, schema.get("additionalProperties")), self._root)
 

@@ -89,7 +89,7 @@ def parse(stream: Stream, record: RequestRecord, count_tokens: Callable[[str], i
                 # An empty event in mid-reply is a token without text, such as half a character.
                 if text or not (finished or "role" in delta):
                     record.events.append(Event(round(arrived - stream.sent, 6), text, count_tokens(text)))
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except ValueError, KeyError, TypeError, AttributeError:
             record.error = record.error or f"an event is malformed: {line[:ERROR_CHARACTERS]!r}"
             break
     if not finished:

@@ -35,10 +35,10 @@ class EngineSpec:
     flags: tuple[str, ...]  # with placeholders, such as {port}
     model: Model
 
-    def with_flags(self, flags: str) -> "EngineSpec":
+    def with_flags(self, flags: str) -> EngineSpec:
         return replace(self, flags=(*self.flags, *split_command(flags)))
 
-    def variant(self, flags: str) -> "EngineSpec":
+    def variant(self, flags: str) -> EngineSpec:
         return replace(self.with_flags(flags), name=f"{self.name} {flags}")
 
     def arguments(self, values: Mapping[str, object]) -> list[str]:

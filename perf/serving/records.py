@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -13,7 +13,6 @@ from perf.model import ModelFacts
 
 Scenario = Literal["single", "clients", "voice", "agent", "restart", "overtake", "tasks", "idle"]
 History = Literal["verbatim", "reformatted", "clock"]
-Record = TypeVar("Record")
 WARM_UP = "warm-up"
 
 
@@ -150,10 +149,10 @@ class RunFolder:
             raise BenchmarkError(f"{self.path} is not a run folder: it has no {name}")
         return (self.path / name).read_text(encoding="utf-8-sig", errors="replace")
 
-    def _lines(self, name: str, kind: type[Record]) -> list[Record]:
+    def _lines[Record](self, name: str, kind: type[Record]) -> list[Record]:
         return [self._parse(name, kind, line) for line in self._text(name).split("\n") if line.strip()]
 
-    def _parse(self, name: str, kind: type[Record], text: str) -> Record:
+    def _parse[Record](self, name: str, kind: type[Record], text: str) -> Record:
         try:
             return TypeAdapter(kind).validate_json(text)
         except ValidationError as error:

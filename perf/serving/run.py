@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from perf import load, machine
 from perf.errors import BenchmarkError
@@ -17,10 +17,8 @@ from perf.serving.scenarios import SCENARIOS, TURNS
 from perf.serving.server import LaunchError
 from perf.serving.trial import Run, Trial
 
-Item = TypeVar("Item")
 
-
-def in_order(engines: Sequence[Item], round_number: int) -> Sequence[Item]:
+def in_order[Item](engines: Sequence[Item], round_number: int) -> Sequence[Item]:
     """Whoever goes later meets a hotter machine, so even rounds run in reverse."""
     return engines if round_number % 2 else engines[::-1]
 

@@ -143,5 +143,5 @@ def _is_ready(port: int) -> bool:
         try:
             connection.request("GET", "/health")
             return connection.getresponse().status in (http.HTTPStatus.OK, http.HTTPStatus.NOT_FOUND)
-        except (OSError, http.client.HTTPException):
+        except OSError, http.client.HTTPException:
             return False

@@ -46,7 +46,7 @@ class Request:
 
 @dataclass
 class Launch:
-    trial: "Trial"
+    trial: Trial
     server: Server
     record: LaunchRecord
     requests: list[RequestRecord]

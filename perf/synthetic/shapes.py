@@ -14,7 +14,7 @@ class Mix:
     experts: str
 
     @classmethod
-    def only(cls, name: str) -> "Mix":
+    def only(cls, name: str) -> Mix:
         return cls(name, name, name, name, name)
 
 

@@ -185,12 +185,12 @@ def profile(
         plot_profile(parts, title, plot)
 
 
-def _rate_cells(rate: "Rate") -> list[str]:
+def _rate_cells(rate: Rate) -> list[str]:
     figures = (rate.operator_seconds * 1e6, rate.bytes_per_second / 1e9, rate.products_per_second / 1e9)
     return [*map(number, figures), rate.limit, percent(rate.share)]
 
 
-def _heads(text: str) -> "Heads":
+def _heads(text: str) -> Heads:
     from perf.tuning.operators import Heads
 
     shape = re.fullmatch(r"([1-9]\d{0,2})/([1-9]\d{0,2})/([1-9]\d{1,2})", text.strip())

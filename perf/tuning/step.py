@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Self, TypeVar
+from typing import Self
 
 from perf.errors import BenchmarkError
 from pillion.engine import portable
@@ -16,7 +16,6 @@ from pillion.engine.graph import Graph
 from pillion.engine.runner import Runner
 from pillion.engine.state_layout import PAGE_TOKENS, StateLayout, pages_for
 
-Sample = TypeVar("Sample")
 LEAST_REPEATS = 3
 
 
@@ -109,7 +108,7 @@ def _require_memory(graph: Graph, layout: StateLayout, capacity: Capacity, threa
         raise BenchmarkError(f"this step needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free")
 
 
-def repeat(action: Callable[[], Sample], budget: float) -> list[Sample]:
+def repeat[Sample](action: Callable[[], Sample], budget: float) -> list[Sample]:
     samples: list[Sample] = []
     end = time.perf_counter() + budget
     while len(samples) < LEAST_REPEATS or time.perf_counter() < end:

@@ -10,15 +10,13 @@ import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ParamSpec, TypeVar, cast, get_type_hints
+from typing import Any, cast, get_type_hints
 
 from llvmlite import binding
 
 from pillion.quant.simd.isa import TARGET, Isa, host_features, supported
 from pillion.quant.simd.values import I32, I64, Value, load_one, store
 
-Parameters = ParamSpec("Parameters")
-Function = TypeVar("Function", bound=Callable[..., Any])
 Body = Callable[[Any, int, int, int], int | None]
 """A kernel's Numba function of (arguments, first unit, end unit, thread). The arguments are a named tuple."""
 
@@ -37,7 +35,7 @@ def traced(function: Callable[..., Value | None], returns: type | None = None) -
     return Traced(function, returns)
 
 
-def native(function: Function) -> Function:
+def native[Function: Callable[..., Any]](function: Function) -> Function:
     """A scalar helper of a kernel. Make it inside the kernel's factory, so that each instruction set gets its own."""
     import numba
 
@@ -108,7 +106,7 @@ class Kernel:
         return bytes(machine.emit_object(module))
 
 
-def kernel(factory: Callable[Parameters, Callable[..., Any]]) -> Callable[Parameters, Kernel]:
+def kernel[**Parameters](factory: Callable[Parameters, Callable[..., Any]]) -> Callable[Parameters, Kernel]:
     """Calling the decorated factory names a kernel; the factory itself runs only if that must be compiled."""
     return cast(Callable[Parameters, Kernel], lambda *parameters: Kernel(factory, parameters))
 

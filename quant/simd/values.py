@@ -4,8 +4,6 @@ Code written with these runs once, while a kernel is compiled: Python loops and 
 `loop` and `when` become the kernel's own control flow. Addresses and counters are 64-bit integers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar

@@ -14,7 +14,7 @@ TOKEN_SECONDS = 0.01
 
 
 def shared_length(first, second):
-    return sum(takewhile(bool, map(str.__eq__, first, second)))
+    return sum(takewhile(bool, map(str.__eq__, first, second, strict=False)))
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -23,7 +23,7 @@ class Strict(BaseModel):
 
 class Stop(Strict):
     number: int
-    next: "Stop | None" = None
+    next: Stop | None = None
 
 
 class Trip(Strict):

@@ -6,10 +6,8 @@ cannot depend on it.
 
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
 
-_T = TypeVar("_T")
-Parse = Generator[None, None, _T]
+type Parse[Result] = Generator[None, None, Result]
 Emit = Callable[[str], None]
 
 
