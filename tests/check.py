@@ -11,6 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("api", "engine", "vk", "_ext", "quant")
 LINKS = ROOT / ".links_cache"
+IN_TWO_PROCESSES = ("--numprocesses", "2", "--dist", "worksteal")  # each can take 4 GB
 
 
 def run(tool, *arguments, **environment):
@@ -36,7 +37,7 @@ STEPS = {
     "cython": lambda paths: run("cython-lint", *(paths or sorted(ROOT.glob("_ext/*.p[xy][dx]")))),
     "imports": lambda options: run("lint-imports", "--no-logo", *options),
     "mypy": mypy,
-    "pytest": lambda options: run("pytest", *options),
+    "pytest": lambda options: run("pytest", *(options or IN_TWO_PROCESSES)),
 }
 
 

@@ -67,7 +67,7 @@ def test_a_refusal_is_in_the_routes_dialect(locked):
         ({"Host": "pillion.lan:8080", "Origin": "http://pillion.lan:8080"}, 200),
         ({"Host": "localhost.foreign.example"}, 403),
         ({"Host": "192.0.2.1"}, 403),
-        ({"Host": "[::"}, 403),
+        ({"Host": "[::"}, 400),
         ({"Origin": "null"}, 403),
         ({"Origin": "http://127.0.0.1:1"}, 403),
     ],

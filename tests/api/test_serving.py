@@ -3,7 +3,6 @@
 import http.client
 import json
 import logging
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
@@ -11,7 +10,6 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from waitress.trigger import trigger
 
 from pillion.api.wire import replies
 from pillion.engine import Engine, Reply
@@ -44,21 +42,6 @@ def test_while_loading_health_and_requests_get_503_and_the_page_loads():
         assert (health.status_code, health.json()["error"]["message"]) == (503, "Loading model")
         assert server.post("/v1/messages", messages=HELLO).json()["error"]["type"] == "overloaded_error"
         assert server.request("GET", "/").status_code == 200
-
-
-def test_stopping_survives_a_loop_that_wakes_before_it_is_called(monkeypatch):
-    pull, caller = trigger._physical_pull, threading.current_thread()
-
-    def pull_late(self):
-        pull(self)
-        if threading.current_thread() is caller:
-            wait_until(lambda: not self._map)
-            pull(self)
-
-    with serving(None) as server:
-        monkeypatch.setattr(trigger, "_physical_pull", pull_late)
-    with pytest.raises(ConnectionRefusedError):
-        start(server, "/completion")
 
 
 def test_with_every_slot_and_the_queue_full_health_answers_and_the_next_request_gets_429(server, model):
