@@ -72,7 +72,8 @@ class TextCodec:
         self._sandbox.close()
 
     def _controls_in(self, *markers: str) -> frozenset[int]:
-        tokens = (token for marker in markers for token in self.tokenizer.encode_continuation(marker))
+        """Without encoding, which would wait for the encoder to be built."""
+        tokens = (token for marker in markers for token in self.tokenizer.specials_in(marker))
         return self.tokenizer.controls.intersection(tokens)
 
     def _loaded_guides(self) -> Guides:

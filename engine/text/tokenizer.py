@@ -75,6 +75,9 @@ class Tokenizer:
                 tokens += self._encoder.encode([part], with_prefix=False)[0]
         return tokens
 
+    def specials_in(self, text: str) -> list[int]:
+        return [self.specials[spelling] for spelling in self._all_spellings.split(text)[1::2]]
+
     def decode(self, tokens: Iterable[int]) -> str:
         """Control tokens are spelled out."""
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
