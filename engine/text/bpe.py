@@ -1,8 +1,7 @@
 """Builds the encoder of ordinary text. All three kinds of vocabulary are BPE, with their own words and merges."""
 
 import re
-from collections.abc import Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, count
 from threading import Thread
@@ -41,11 +40,35 @@ _WORD_END = r"[A-Za-z\u0430-\u044f\u4e00-\u9fa5](?=[\0-@])|[0-9](?=[\0-/:-~])"
 _PAGES = re.compile(rf".{{4096}}.*?(?:{_WORD_END})|.+", re.DOTALL)
 
 
+class _Build:
+    """Compiles a tokenizer on a thread of its own. The library frees the GIL, so the model loads meanwhile."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, find_fault: Callable[[], str | None]) -> None:
+        self._outcome: tokenizers.CompiledTokenizer | str
+        self._thread = Thread(target=self._compile, args=(tokenizer, find_fault), name="pillion-tokenizer")
+        self._thread.start()
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def result(self) -> tokenizers.CompiledTokenizer:
+        self.wait()
+        if isinstance(self._outcome, str):
+            raise ModelError(self._outcome)
+        return self._outcome
+
+    def _compile(self, tokenizer: tokenizers.Tokenizer, find_fault: Callable[[], str | None]) -> None:
+        try:
+            self._outcome = tokenizer.compile()
+        except BaseException as error:  # a panic in the library is no Exception
+            self._outcome = find_fault() or f"the model's vocabulary cannot be used ({quoted(str(error))})"
+
+
 @dataclass(frozen=True)
 class Encoder:
     """Turns text into tokens, and never into a special one."""
 
-    bpe: Future[tokenizers.CompiledTokenizer]
+    bpe: _Build
     size: int  # of the vocabulary; higher ids stand for bytes that it lacks
     adds_bos: bool
     parts: re.Pattern[str]  # matches stretches that can be encoded each on its own
@@ -92,10 +115,8 @@ def build_encoder(metadata: Metadata, vocabulary: Vocabulary, ids: dict[str, int
     return Encoder(built, size, metadata.flag(KEY + "add_bos_token", splitter.adds_bos), _PAGES)
 
 
-def _start_building(
-    ids: dict[str, int], size: int, merges: Merges, splitter: Splitter | None = None
-) -> Future[tokenizers.CompiledTokenizer]:
-    """It merges the bytes of a splitter's words, or else characters. Most of the work frees the GIL for the caller."""
+def _start_building(ids: dict[str, int], size: int, merges: Merges, splitter: Splitter | None = None) -> _Build:
+    """It merges the bytes of a splitter's words, or else characters."""
     lacking = [_MISSING, *(() if splitter else (each for each in BYTE_OF_SPELLING if each not in ids))]
     model = BPE(
         ids | dict(zip(lacking, count(size))),
@@ -107,17 +128,7 @@ def _start_building(
     )
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.pre_tokenizer = splitter.pre_tokenizer() if splitter else None
-    built: Future[tokenizers.CompiledTokenizer] = Future()
-
-    def build() -> None:
-        try:
-            built.set_result(tokenizer.compile())
-        except BaseException as error:  # a panic in the library is no Exception
-            reason = _merge_fault(merges, ids) or f"the model's vocabulary cannot be used ({quoted(str(error))})"
-            built.set_exception(ModelError(reason))
-
-    Thread(target=build, name="pillion-tokenizer").start()
-    return built
+    return _Build(tokenizer, lambda: _merge_fault(merges, ids))
 
 
 def _splitter(metadata: Metadata, ids: dict[str, int]) -> Splitter:

@@ -70,6 +70,7 @@ class TextCodec:
 
     def close(self) -> None:
         self._sandbox.close()
+        self.tokenizer.close()
 
     def _controls_in(self, *markers: str) -> frozenset[int]:
         """Without encoding, which would wait for the encoder to be built."""

@@ -43,6 +43,10 @@ class Tokenizer:
         """The encoder is finished in the background. If its merges are wrong, this raises, as encoding would."""
         self._encoder.bpe.result()
 
+    def close(self) -> None:
+        """Leaves no thread behind, even if the encoder was never used."""
+        self._encoder.bpe.wait()
+
     def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = True) -> list[int]:
         """`add_bos` adds BOS if the model wants one and the text does not begin with it, and EOS if it wants that."""
         if len(text) > MAX_TEXT:
