@@ -111,7 +111,7 @@ def _byte_level(description: Json) -> Json:
 
 def _exact_pre_tokenizer(description: Json) -> PreTokenizer | None:
     """Unless a pattern is in a group, tokenizers 1.0.1 swaps it for a built-in one that it merely resembles."""
-    exact = description | {"pre_tokenizer": deepcopy(description["pre_tokenizer"])}
+    exact = json.loads(Tokenizer(WordLevel()).to_str()) | {"pre_tokenizer": deepcopy(description["pre_tokenizer"])}
     for step in _steps(exact, "pre_tokenizer"):
         if regex := step.get("pattern", {}).get("Regex"):
             regex["pattern"] = f"(?:{regex['pattern']})"
