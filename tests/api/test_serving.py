@@ -44,6 +44,13 @@ def test_while_loading_health_and_requests_get_503_and_the_page_loads():
         assert server.request("GET", "/").status_code == 200
 
 
+def test_a_stopped_server_takes_no_connection():
+    with serving(None) as server:
+        pass
+    with pytest.raises(ConnectionRefusedError):
+        start(server, "/completion")
+
+
 def test_with_every_slot_and_the_queue_full_health_answers_and_the_next_request_gets_429(server, model):
     model.hold()
     with ExitStack() as stack:

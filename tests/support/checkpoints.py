@@ -6,8 +6,9 @@ from collections import Counter
 from itertools import pairwise
 
 import numpy as np
-from gguf.vocab import bytes_to_unicode
 from safetensors.numpy import save_file
+
+from tests.support.vocabularies import BYTE_LETTERS, spelled_by_byte
 
 WIDTH, HEADS, KV_HEADS, HEAD_SIZE, HIDDEN, EXPERTS, VOCABULARY = 64, 4, 2, 32, 96, 3, 512
 TEXT = "It's 2048 o'clock:  the quick brown fox\n\njumps over 13 LazyDogs, naïvely... 你好 the theme of them there"
@@ -40,10 +41,9 @@ def described_tokenizer(specials, alphabet, words, model, **stages):
 
 
 def trained_tokenizer(pre_tokenizer=BYTE_LEVEL, **model):
-    letters = bytes_to_unicode()
-    words = ["".join(letters[byte] for byte in word.encode()) for word in re.findall(r" ?\S+", TEXT)]
+    words = map(spelled_by_byte, re.findall(r" ?\S+", TEXT))
     specials = ["<s>", "</s>", "<|turn|>"]
-    return described_tokenizer(specials, letters.values(), words, model, pre_tokenizer=pre_tokenizer)
+    return described_tokenizer(specials, BYTE_LETTERS.values(), words, model, pre_tokenizer=pre_tokenizer)
 
 
 def checkpoint_tensors(model_type="llama"):

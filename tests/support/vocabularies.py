@@ -6,14 +6,18 @@ import numpy as np
 from gguf.vocab import bytes_to_unicode
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+BYTE_LETTERS = bytes_to_unicode()
+
+
+def spelled_by_byte(text):
+    return "".join(BYTE_LETTERS[byte] for byte in text.encode())
 
 
 def vocabulary(kind, text="", pre="qwen2", controls=("<s>", "</s>"), user_defined=(), words=(), **keys):
     """GGUF metadata. BOS and EOS are the first two `controls`. No merge leads to any of the `words`."""
     if kind == "gpt2":
-        letters = bytes_to_unicode()
-        text, *words = ("".join(letters[byte] for byte in each.encode()) for each in (text, *words))
-        alphabet, fallback = list(letters.values()), []
+        text, *words = map(spelled_by_byte, (text, *words))
+        alphabet, fallback = list(BYTE_LETTERS.values()), []
     else:
         text = text.replace(" ", "▁")
         alphabet = sorted(character for character in {*text, "▁"} if character <= "▁")
