@@ -10,6 +10,7 @@ from pillion.engine.errors import ModelError
 # surrogates left, so it can never hold this character itself.
 SHIELD = "\udfff"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MOST_BRANCHINGS = 256  # along one spelling; `re` compiles them by recursion
 
 
 def without_surrogates(text: str) -> str:
@@ -27,10 +28,7 @@ class Spellings:
 
     def __init__(self, spellings: Iterable[str]) -> None:
         ordered = sorted(set(spellings) - {""})
-        try:
-            self._pattern = re.compile(f"({_tree(ordered)})" if ordered else "((?!))")
-        except RecursionError:
-            raise ModelError("too many of the model's special tokens are prefixes of one another") from None
+        self._pattern = re.compile(f"({_tree(ordered)})" if ordered else "((?!))")
 
     def split(self, text: str) -> list[str]:
         """Ordinary text at the even indices, spellings at the odd ones."""
@@ -41,12 +39,14 @@ class Spellings:
         return self._pattern.sub(lambda match: match[0][:-1] + SHIELD + match[0][-1], f"<{text}>")[1:-1]
 
 
-def _tree(ordered: list[str]) -> str:
+def _tree(ordered: list[str], depth: int = 0) -> str:
     """Shares common prefixes: Gemma 3 has 6,000 special tokens, and a flat alternation would try them all in turn."""
+    if depth > _MOST_BRANCHINGS:
+        raise ModelError("too many of the model's special tokens are prefixes of one another")
     branches = []
     for _, group in groupby(filter(None, ordered), key=lambda spelling: spelling[0]):
         spellings = list(group)
         prefix = common_start(spellings[0], spellings[-1])
-        rest = _tree([spelling[len(prefix) :] for spelling in spellings]) if len(spellings) > 1 else ""
+        rest = _tree([spelling[len(prefix) :] for spelling in spellings], depth + 1) if len(spellings) > 1 else ""
         branches.append(re.escape(prefix) + rest)
     return f"(?:{'|'.join(branches)})" + ("" if ordered[0] else "?")
